@@ -1,0 +1,25 @@
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/base
+	$(BIN)/slurmrecover demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/base: pyproject.toml
+	sh scripts/make-venv.sh .venv
+	$(BIN)/pip install --quiet --editable .
+	$(BIN)/slurmrecover sandbox prepare
+	touch $@
+
+.venv/dev: .venv/base
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

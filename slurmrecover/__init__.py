@@ -1,0 +1,29 @@
+"""Recovers Slurm jobs and nodes from GPU faults. The names here are what a job uses."""
+
+from importlib import import_module
+
+# Loaded on first use, so that the daemon and the keeper do not pay for NumPy.
+_HOMES = {
+    "Checkpointer": "checkpoint.checkpointer",
+    "CheckpointError": "errors",
+    "SlurmRecoverError": "errors",
+    "acknowledge": "job.notice",
+    "last_interruption": "job.notice",
+    "stop_notice": "job.notice",
+}
+
+__all__ = [
+    "CheckpointError",
+    "Checkpointer",
+    "SlurmRecoverError",
+    "acknowledge",
+    "last_interruption",
+    "stop_notice",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value

@@ -1,0 +1,3 @@
+from slurmrecover.cli import main
+
+main(prog_name="slurmrecover")

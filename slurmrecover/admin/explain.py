@@ -1,0 +1,107 @@
+"""Tells a job's owner what happened to it."""
+
+import asyncio
+import contextlib
+import re
+import time
+
+from msgspec import Struct
+
+from slurmrecover import client, config, wire
+from slurmrecover.core.options import parse_options
+from slurmrecover.core.trail import Interruption, read_trail
+from slurmrecover.errors import SlurmRecoverError
+from slurmrecover.slurm.commands import SlurmCommands
+from slurmrecover.slurm.protocol import SlurmError
+from slurmrecover.text import printable
+
+_PHASES = {
+    "drain": "seeing the fault and draining the node",
+    "attribute": "finding the job",
+    "fence": "reserving its nodes",
+    "grace": "waiting for its own save",
+    "requeue": "stopping and requeueing it",
+    "flush": "ending it and writing its snapshots",
+    "repair": "waiting for the repair",
+    "release": "clearing it to start again",
+    "schedule": "waiting for Slurm's scheduler",
+}
+
+
+class Explanation(Struct):
+    job: str
+    state: str | None  # None once Slurm's controller has forgotten it
+    interruptions: list[Interruption]
+    problems: list[str]
+
+
+def explain(job: str, settings: config.Slurm) -> Explanation:
+    if not re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?", job):
+        raise SlurmRecoverError(f"{job!r} is not a job id; give one like 1234, or 1234_7 for a task of an array.")
+    return asyncio.run(_explain(job, SlurmCommands(settings)))
+
+
+async def _explain(job: str, slurm: SlurmCommands) -> Explanation:
+    try:
+        record, failure = await slurm.job(job), None
+    except SlurmError as error:
+        record, failure = None, error
+    comment = record.admin_comment if record else None if failure else await slurm.archived_admin_comment(job)
+    # This node's journal knows of runs that left no trail, as in observe mode, and of older ones.
+    known = _from_journal(record.id if record else int(job)) if record or job.isdigit() else []
+    by_attempt = {each.attempt: each for each in [*known, *read_trail(comment or "")]}
+    if record is None and comment is None and not known:
+        raise failure or SlurmRecoverError(
+            f"Slurm has no record of job {job}; if it ended a while ago, run this on the node whose GPU failed."
+        )
+    problems = [*parse_options(record.comment).problems] if record else []
+    return Explanation(job, record.state if record else None, [by_attempt[n] for n in sorted(by_attempt)], problems)
+
+
+def _from_journal(job: int) -> list[Interruption]:
+    with contextlib.suppress(client.NoDaemonError):
+        return client.ask(wire.AskHistory(job), wire.History, timeout=2).interruptions
+    return []
+
+
+def in_words(explanation: Explanation) -> str:
+    count = len(explanation.interruptions)
+    state = f"is {explanation.state}" if explanation.state else "has ended"
+    hits = {0: "No GPU fault is on its record", 1: "A GPU fault hit it once"}.get(
+        count, f"GPU faults hit it {count} times"
+    )
+    lines = [f"Job {explanation.job} {state}. {hits}.", *explanation.problems]
+    for interruption in explanation.interruptions:
+        lines += ["", *_paragraph(interruption, explanation.problems)]
+    return "\n".join(" " * (len(line) - len(line.lstrip(" "))) + printable(line) for line in lines)
+
+
+def _paragraph(hit: Interruption, said: list[str]) -> list[str]:
+    lines = [
+        f"Run {hit.attempt + 1}, {_clock(hit.at)}: {hit.gpu} on node {hit.node} failed.",
+        f"  What:    {hit.cause} ({', '.join(hit.codes)}).",
+        "  Cause:   the GPU or its driver, not your code.",
+        f"  Saved:   {_saved(hit)}",
+    ]
+    if hit.suspect_since is not None:
+        lines.append(f"  Suspect: what it computed from {_clock(hit.suspect_since)} on. Checkpointer discards that.")
+    lines += [f"  Note:    {remark}" for remark in hit.remarks if remark not in said]
+    lines.append(f"  Result:  {hit.outcome or 'The recovery is under way.'}")
+    if "requeue" in hit.phases:
+        lines.append(f"  Time:    {sum(hit.phases.values()):.2f} s")
+        lines += [f"    {seconds:8.2f} s  {_PHASES.get(phase, phase)}" for phase, seconds in hit.phases.items()]
+    return lines
+
+
+def _saved(hit: Interruption) -> str:
+    if hit.resumed_step is not None:
+        return f"step {hit.resumed_step}, and the next run resumed from it."
+    if hit.saved_step is not None:
+        return f"step {hit.saved_step}, from its snapshot in memory."
+    if hit.acknowledged:
+        return "by the job's own code, which confirmed it."
+    return "no snapshot that slurmrecover knows of; the job's own checkpoints, if any, apply."
+
+
+def _clock(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment)) + f"{moment % 1:.3f}"[1:]

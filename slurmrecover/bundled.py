@@ -1,0 +1,9 @@
+"""Finds the hooks, unit and examples, in a checkout or in an installed wheel."""
+
+from pathlib import Path
+
+
+def bundled(relative: str) -> Path:
+    package = Path(__file__).parent
+    in_wheel = package / "shipped"
+    return (in_wheel if in_wheel.is_dir() else package.parent) / relative

@@ -1,0 +1,44 @@
+"""The `slurmrecover` command. Each subcommand is a thin module, imported only when it runs."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from slurmrecover.errors import SlurmRecoverError
+
+_MODULES = {
+    "config": "config",
+    "daemon": "daemon",
+    "demo": "demo",
+    "events": "events",
+    "explain": "explain",
+    "notice": "notice",
+    "pause": "pause",
+    "resume": "pause",
+    "sandbox": "sandbox",
+    "status": "status",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        command: click.Command = getattr(import_module(f"{__name__}.{_MODULES[cmd_name]}"), cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SlurmRecoverError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="slurmrecover")
+def main() -> None:
+    """Recovers Slurm jobs and nodes from GPU faults."""

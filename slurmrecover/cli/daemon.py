@@ -1,0 +1,13 @@
+from pathlib import Path
+
+import click
+
+from slurmrecover import config
+from slurmrecover.daemon.main import run
+
+
+@click.command()
+@click.option("--config", "path", type=click.Path(path_type=Path), help=f"[default: {config.DEFAULT_PATH}]")
+def daemon(path: Path | None) -> None:
+    """Watch this node's GPUs, and recover from their faults."""
+    run(config.load(path) if path else config.load_default())

@@ -1,0 +1,24 @@
+import time
+
+import click
+
+from slurmrecover import client, wire
+from slurmrecover.cli.output import json_option, print_json
+from slurmrecover.text import printable
+
+
+@click.command()
+@click.option("-n", "--last", default=100, show_default=True, type=click.IntRange(1, wire.MOST_EVENTS))
+@json_option
+def events(last: int, as_json: bool) -> None:
+    """Show what this node's daemon saw and decided, oldest first."""
+    found = client.ask(wire.AskEvents(limit=last), wire.Events).events
+    for event in found:
+        if as_json:
+            print_json(event)
+        else:
+            incident = f"incident {event.incident}" if event.incident else ""
+            clock = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.at))
+            click.echo(f"{clock}  {incident:<12} {printable(event.text)}")
+    if not found and not as_json:
+        click.echo("Nothing has happened on this node.")

@@ -1,0 +1,17 @@
+import click
+
+from slurmrecover import config
+from slurmrecover.admin import explain as explaining
+from slurmrecover.cli.output import json_option, print_json
+
+
+@click.command()
+@click.argument("job")
+@json_option
+def explain(job: str, as_json: bool) -> None:
+    """Say which GPU faults hit JOB, and how it was recovered."""
+    explanation = explaining.explain(job, config.slurm_settings())
+    if as_json:
+        print_json(explanation)
+    else:
+        click.echo(explaining.in_words(explanation))

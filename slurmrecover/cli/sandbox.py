@@ -1,0 +1,83 @@
+import shlex
+import sys
+from pathlib import Path
+
+import click
+
+from slurmrecover import config
+from slurmrecover.sandbox.cluster import Sandbox
+from slurmrecover.sandbox.faults import FAULTS, driver_messages
+from slurmrecover.sandbox.layout import Plan
+from slurmrecover.sandbox.programs import find_programs
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_folder = click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+
+
+@click.group()
+def sandbox() -> None:
+    """Run a private, real Slurm cluster with simulated GPUs."""
+
+
+@sandbox.command()
+def prepare() -> None:
+    """Find or fetch Slurm and munge now, which `up` otherwise does the first time."""
+    click.echo(f"The sandbox will run {find_programs().paths['slurmctld']}")
+
+
+@sandbox.command()
+@_folder
+@click.option("--nodes", default=4, show_default=True, type=click.IntRange(1, 64))
+@click.option("--gpus", default=4, show_default=True, type=click.IntRange(1, 16), help="GPUs a node.")
+@click.option("--config", "config_file", type=_FILE, help="Settings for every node's daemon.")
+@click.option("--slurm-conf", multiple=True, metavar="LINE", help="A line to add to slurm.conf.")
+@click.option("--reset-seconds", default=2.0, show_default=True, type=click.FloatRange(0), help="A GPU reset's time.")
+def up(
+    folder: Path,
+    nodes: int,
+    gpus: int,
+    config_file: Path | None,
+    slurm_conf: tuple[str, ...],
+    reset_seconds: float,
+) -> None:
+    """Start a sandbox in DIR, and return when it is ready."""
+    settings = config.read_settings(config_file) if config_file else {}
+    Sandbox(folder).up(Plan(nodes, gpus, reset_seconds, slurm_conf, settings))
+    click.echo(f"The sandbox is up. Try: slurmrecover sandbox exec {shlex.quote(str(folder))} -- sinfo")
+
+
+@sandbox.command("exec", options_metavar="[--node N] --")
+@_folder
+@click.option("--node", default="n1", show_default=True)
+@click.argument("command", nargs=-1, required=True)
+def exec_(folder: Path, node: str, command: tuple[str, ...]) -> None:
+    """Run COMMAND on a node, keeping the folder, the environment and the exit status."""
+    sys.exit(Sandbox(folder).enter(node, list(command)))
+
+
+@sandbox.command(epilog=f"NAME is one of: {', '.join(FAULTS)}.")
+@_folder
+@click.option("--node", required=True)
+@click.option("--gpu", required=True, type=int, help="The GPU's GRES index.")
+@click.argument("name", required=False, metavar="[NAME]", type=click.Choice(list(FAULTS)))
+@click.option("--log", type=_FILE, help="Replay this kernel log excerpt as that GPU's.")
+@click.option("--linger", default=0.0, type=click.FloatRange(0), help="Seconds until the GPU's processes die.")
+@click.option("--nvml-only", is_flag=True, help="Write nothing to the kernel log.")
+def fault(
+    folder: Path, node: str, gpu: int, name: str | None, log: Path | None, linger: float, nvml_only: bool
+) -> None:
+    """Make a GPU fail."""
+    if name and not log:
+        messages = FAULTS[name]
+    elif log and not name:
+        messages = driver_messages(log.read_bytes())
+    else:
+        raise click.UsageError(f"Give either --log FILE or one of: {', '.join(FAULTS)}.")
+    Sandbox(folder).fault(node, gpu, messages, linger, logged=not nvml_only)
+
+
+@sandbox.command()
+@_folder
+def down(folder: Path) -> None:
+    """Stop the sandbox and all its processes. Its logs stay in DIR."""
+    Sandbox(folder).down()

@@ -1,0 +1,135 @@
+"""Jobs and nodes as Slurm's controller describes them, and what may be done with them."""
+
+from enum import Enum
+
+from msgspec import Struct
+
+REASON_PREFIX = "slurmrecover:"
+_FAILURE_REASONS = {"NonZeroExitCode", "JobLaunchFailure", "RaisedSignal", "OutOfMemory"}
+
+
+class JobRecord(Struct, frozen=True):
+    id: int
+    target: str  # how commands must name it: the bare id of an array's last task means the whole array
+    name: str
+    state: str
+    reason: str
+    restarts: int
+    uid: int
+    partition: str
+    node_list: str
+    requeueable: bool
+    batch: bool
+    step_failed: bool
+    priority: int
+    nice: int
+    started_wall: float | None
+    comment: str
+    admin_comment: str
+
+    @property
+    def running(self) -> bool:
+        return self.state in ("RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "SIGNALING", "RESIZING")
+
+    @property
+    def completing(self) -> bool:
+        return self.state == "COMPLETING"
+
+    @property
+    def pending(self) -> bool:
+        return self.state == "PENDING"
+
+
+class Fate(Enum):
+    """What has become of the run that a fault hit."""
+
+    RUNNING = "running"
+    FAILED = "failed"
+    REQUEUED = "requeued"
+    UNCLEAR = "unclear"
+    ENDED = "ended"
+
+
+def fate(record: JobRecord | None, attempt: int, told_to_stop: bool) -> Fate:
+    if record is None:
+        return Fate.ENDED
+    if record.restarts > attempt:
+        return Fate.REQUEUED
+    if record.running:
+        return Fate.RUNNING
+    if record.state == "FAILED" or (record.completing and record.reason in _FAILURE_REASONS):
+        return Fate.FAILED
+    # COMPLETING hides whether the job was cancelled or exited with 0, and a requeue would undo a cancel.
+    if record.completing and record.reason == "None":
+        return Fate.UNCLEAR
+    if record.state == "COMPLETED" and (told_to_stop or record.step_failed):
+        return Fate.FAILED
+    return Fate.ENDED
+
+
+class NodeRecord(Struct, frozen=True):
+    out_of_service: bool
+    reason: str
+    partitions: tuple[str, ...]
+
+    @property
+    def ours(self) -> bool:
+        return self.out_of_service and self.reason.startswith(REASON_PREFIX)
+
+
+class Resources(Struct, frozen=True):
+    cpus: int = 0
+    memory: int = 0
+    gpus: dict[str, int] = {}  # by type; "" counts them all
+
+    def cover(self, need: "Resources") -> bool:
+        has_gpus = all(self.gpus.get(kind, 0) >= count for kind, count in need.gpus.items())
+        return has_gpus and self.cpus >= need.cpus and self.memory >= need.memory
+
+
+class Allocation(Struct, frozen=True):
+    """A running job's share of one node, and its demands on a replacement."""
+
+    nodes: tuple[str, ...]
+    gpus: frozenset[int] | None = None  # None once the job is COMPLETING: Slurm no longer says
+    share: Resources = Resources()
+    whole_node: bool = False
+    has_constraint: bool = False
+    required: tuple[str, ...] = ()
+    excluded: tuple[str, ...] = ()
+
+
+class Capacity(Struct, frozen=True):
+    name: str
+    usable: bool
+    reserved: bool
+    empty: bool
+    free: Resources
+    features: frozenset[str]
+
+
+class Room(Enum):
+    SPARE = "spare"
+    OWN_NODES = "own nodes"
+    NONE = "none"
+
+
+def find_room(cluster: list[Capacity], bad_node: str, allocation: Allocation) -> Room:
+    """Whether the job could start now. It errs towards NONE, which only keeps the fence up for longer."""
+    by_name = {node.name: node for node in cluster}
+    lost = {name for name in allocation.nodes if name not in by_name or not by_name[name].usable}
+    features = by_name[bad_node].features if allocation.has_constraint and bad_node in by_name else frozenset()
+    spares = [
+        node
+        for node in by_name.values()
+        if node.name not in (*allocation.nodes, *allocation.excluded)
+        and node.usable
+        and not node.reserved
+        and (node.empty or not allocation.whole_node)
+        and node.free.cover(allocation.share)
+        and node.features >= features
+    ]
+    to_replace = lost | {bad_node}
+    if len(spares) >= len(to_replace) and to_replace.isdisjoint(allocation.required):
+        return Room.SPARE
+    return Room.NONE if lost else Room.OWN_NODES

@@ -1,0 +1,58 @@
+"""What a job asks for with `--comment=recover[=restarts=N,signal=[B:]NAME,grace=SECONDS]`."""
+
+import re
+from typing import Any
+
+from msgspec import Struct
+
+SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT", "ALRM", "URG", "XCPU")
+# Other words may share the comment, and people put spaces after commas.
+_REQUEST = re.compile(r"(?:^|[\s;,])recover(?:=(?P<options>(?:,\s*(?=\w+=)|[^\s;])*))?(?=$|[\s;,])", re.IGNORECASE)
+_DURATION = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)\s*(ms|s|m|h|d|)", re.ASCII)
+_SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+class Options(Struct, frozen=True):
+    asked: bool = False
+    restarts: int | None = None
+    signal: str | None = None
+    to_batch_shell: bool = False
+    grace: float | None = None
+    problems: tuple[str, ...] = ()
+
+
+def parse_duration(text: str) -> float:
+    if not (found := _DURATION.fullmatch(text.strip().lower())):
+        raise ValueError(f"{text!r} is not a duration; write seconds, or one like 500ms, 90s, 10m or 2h")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def parse_options(comment: str) -> Options:
+    """A wrong option costs only itself: the job is still recovered, and `explain` names the problem."""
+    if not (request := _REQUEST.search(comment)):
+        return Options()
+    fields: dict[str, Any] = {}
+    problems = []
+    for option in filter(None, map(str.strip, (request["options"] or "").split(","))):
+        try:
+            fields |= _parse_option(option)
+        except ValueError as error:
+            problems.append(f"The option {option[:40]!r} was ignored: {str(error)[-120:]}.")
+    return Options(asked=True, problems=tuple(problems[:3]), **fields)
+
+
+def _parse_option(option: str) -> dict[str, Any]:
+    key, _, value = (f"restarts={option}" if option.isdigit() else option).partition("=")
+    match key.lower():
+        case "restarts":
+            if not re.fullmatch(r"[0-9]{1,6}", value):
+                raise ValueError("restarts takes a whole number")
+            return {"restarts": int(value)}
+        case "grace":
+            return {"grace": parse_duration(value)}
+        case "signal":
+            name = value.upper().removeprefix("B:").removeprefix("SIG")
+            if name not in SIGNALS:
+                raise ValueError(f"the signal must be one of {', '.join(SIGNALS)}")
+            return {"signal": name, "to_batch_shell": value.upper().startswith("B:")}
+    raise ValueError("the options are restarts, signal and grace")

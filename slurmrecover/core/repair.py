@@ -1,0 +1,178 @@
+"""The node's side of an incident: drain, reset, verify, resume.
+
+Each phase has one action. Its outcome, refined by `_judge`, picks a row of the table.
+"""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from slurmrecover.core.faults import Remedy
+from slurmrecover.core.jobs import REASON_PREFIX
+from slurmrecover.core.messages import Action, Note, Outcome, RepairAction, Result
+from slurmrecover.core.readings import REMAP_FAILED, describe_offlining, flaw_after_repair
+from slurmrecover.core.state import Incident, NodeState
+from slurmrecover.core.state import RepairPhase as Phase
+
+_RETURNED = "Someone has put the node back in service, so {gpu} is not reset."
+_STAYS_OUT = "The node stays out of service: {verdict}."
+
+# None stands for any other outcome. An empty sentence is not worth a line in the journal.
+# fmt: off
+TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
+    Phase.DRAINING: {
+        Outcome.DONE:      (Phase.SURVEYING, "Drained the node, so that no new job lands on {gpu}."),
+        Outcome.ALREADY:   (Phase.SURVEYING, "The node is drained already."),
+        Outcome.FOREIGN:   (Phase.SURVEYING, "Someone else has taken the node out, and their reason stays."),
+        Outcome.WITHHELD:  (Phase.SURVEYING, "Would have drained the node, but {detail}."),
+        None:              (Phase.SURVEYING, "Could not drain the node: {detail}"),
+    },
+    Phase.SURVEYING: {
+        Outcome.HARMLESS:  (Phase.CLOSED, "{gpu} needs no repair."),
+        Outcome.WITHHELD:  (Phase.WITHHELD, "{gpu} needs {remedy}, which is not done on a node in service."),
+        Outcome.CONDEMNED: (Phase.KEEPING_OUT, _STAYS_OUT),
+        None:              (Phase.INSPECTING, ""),
+    },
+    Phase.INSPECTING: {
+        Outcome.DONE:      (Phase.AWAITING_IDLE, "{detail}"),
+        Outcome.CONDEMNED: (Phase.KEEPING_OUT, _STAYS_OUT),
+        None:              (Phase.AWAITING_IDLE, "{gpu} cannot be read before its reset: {detail}"),
+    },
+    Phase.AWAITING_IDLE: {
+        Outcome.DONE:      (Phase.RESETTING, "No job holds {gpu} any more."),
+        None:              (Phase.KEEPING_OUT, _STAYS_OUT),
+    },
+    Phase.RESETTING: {
+        Outcome.DONE:      (Phase.VERIFYING, "Reset {gpu}."),
+        Outcome.ALREADY:   (Phase.VERIFYING, "{gpu} has been reset already."),
+        Outcome.BUSY:      (Phase.AWAITING_IDLE, "A job holds {gpu} again."),
+        Outcome.FOREIGN:   (Phase.CLOSED, _RETURNED),
+        Outcome.WITHHELD:  (Phase.WITHHELD, "Would have reset {gpu}, but {detail}."),
+        None:              (Phase.KEEPING_OUT, _STAYS_OUT),
+    },
+    Phase.VERIFYING: {
+        Outcome.DONE:      (Phase.RESUMING, "Verified {gpu}: {detail}."),
+        Outcome.SHARED:    (Phase.CLOSED, "Verified {gpu}: {detail}. The node stays out for another GPU."),
+        None:              (Phase.KEEPING_OUT, _STAYS_OUT),
+    },
+    Phase.RESUMING: {
+        Outcome.DONE:      (Phase.CLOSED, "The node is back in service."),
+        Outcome.ALREADY:   (Phase.CLOSED, "The node is in service already."),
+        Outcome.FOREIGN:   (Phase.CLOSED, "The node stays out, because its drain is not ours to undo."),
+        Outcome.WITHHELD:  (Phase.WITHHELD, "Would have resumed the node, but {detail}."),
+        None:              (Phase.WITHHELD, "Could not resume the node: {detail}"),
+    },
+    Phase.KEEPING_OUT: {
+        Outcome.FAILED:    (Phase.KEPT_OUT, "Could not put that into the node's drain reason: {detail}"),
+        None:              (Phase.KEPT_OUT, ""),
+    },
+}
+# fmt: on
+
+_NEEDS = {Remedy.RESET_GPU: "a reset", Remedy.REBOOT: "a reboot of the node", Remedy.REPLACE: "a technician"}
+_FAILURES = {
+    Phase.AWAITING_IDLE: "it is unknown whether the GPU is idle",
+    Phase.RESETTING: "the reset failed",
+    Phase.VERIFYING: "the GPU cannot be verified",
+}
+
+
+def is_active(incident: Incident) -> bool:
+    return incident.phase in TABLE
+
+
+def expects_cure(incident: Incident | None) -> bool:
+    return incident is not None and not incident.verdict and incident.phase is not Phase.WITHHELD
+
+
+def verdict_from_faults(incident: Incident) -> str:
+    if incident.gpu is None:
+        return "the driver does not list this GPU; reboot the node"
+    if incident.remedy.strength > Remedy.RESET_GPU.strength:
+        return f"a reset cannot cure this, so it needs {_NEEDS[incident.remedy]}"
+    return ""
+
+
+def drain_reason(incident: Incident) -> str:
+    """`sinfo -R` shows 20 characters by default, which is just enough for the prefix and the Xid."""
+    return f"{REASON_PREFIX} {incident.summary}; {incident.verdict or 'to be reset once it is idle'}"
+
+
+def enter(incident: Incident, phase: Phase, sentence: str = "") -> Iterator[Action]:
+    incident.phase = phase
+    if sentence:
+        yield Note("node", sentence, incident=incident.id)
+    if is_active(incident):
+        yield RepairAction(replace(incident))
+
+
+def condemn(incident: Incident, verdict: str) -> Iterator[Action]:
+    """Stops a repair that has not touched the GPU yet. Otherwise the verdict counts at verification."""
+    incident.verdict = verdict
+    if incident.phase in (Phase.INSPECTING, Phase.AWAITING_IDLE):
+        yield from enter(incident, Phase.KEEPING_OUT, _STAYS_OUT.format(verdict=verdict))
+
+
+def advance(state: NodeState, incident: Incident, result: Result, now: float) -> Iterator[Action]:
+    outcome, detail = _judge(state, incident, result, now)
+    rows = TABLE[incident.phase]
+    phase, sentence = rows.get(outcome) or rows[None]
+    if phase is Phase.KEEPING_OUT and not incident.verdict:
+        incident.verdict = f"{_FAILURES[incident.phase]} ({detail.rstrip('.')})"
+    if phase is Phase.WITHHELD:
+        incident.withheld_in = Phase.DRAINING if incident.phase is Phase.SURVEYING else incident.phase
+    words = {"gpu": incident.gpu_name, "remedy": _NEEDS.get(incident.remedy), "verdict": incident.verdict}
+    yield from enter(incident, phase, sentence.format(detail=detail, **words))
+
+
+def _judge(state: NodeState, incident: Incident, result: Result, now: float) -> tuple[Outcome, str]:
+    match incident.phase, result.outcome, result.reading:
+        case Phase.DRAINING, Outcome.DONE | Outcome.ALREADY | Outcome.FOREIGN, _:
+            incident.drained_at = now
+            if result.outcome is Outcome.DONE:
+                _forget_overruled_verdicts(state, incident)
+        case Phase.SURVEYING, _, _:
+            return _judge_need(incident), result.detail
+        case Phase.INSPECTING, Outcome.DONE, reading if reading:
+            incident.before = reading
+            if not reading.remap_failed:
+                return Outcome.DONE, describe_offlining(reading)
+            incident.verdict = REMAP_FAILED
+            return Outcome.CONDEMNED, ""
+        case Phase.RESETTING, Outcome.DONE | Outcome.ALREADY, _:
+            incident.reset_at = now
+        case Phase.VERIFYING, Outcome.DONE, reading if reading:
+            memory_fault = any(fault.diagnosis.memory for fault in incident.faults)
+            incident.verdict = incident.verdict or flaw_after_repair(incident.before, reading, memory_fault) or ""
+            if incident.verdict:
+                return Outcome.CONDEMNED, ""
+            remapped = incident.before is not None and incident.before.remap_pending
+            found = "the bad row is remapped" if remapped else "it answers, and no memory awaits repair"
+            return Outcome.SHARED if _another_keeps_node_out(state, incident) else Outcome.DONE, found
+    return result.outcome, result.detail
+
+
+def _judge_need(incident: Incident) -> Outcome:
+    if not incident.cause.diagnosis.needs_repair:
+        return Outcome.HARMLESS
+    if incident.drained_at is None:
+        return Outcome.WITHHELD
+    return Outcome.CONDEMNED if incident.verdict else Outcome.DONE
+
+
+def _forget_overruled_verdicts(state: NodeState, incident: Incident) -> None:
+    """The node was in service, so a person has overruled whatever kept it out before."""
+    incident.verdict = verdict_from_faults(incident)
+    for other in state.incidents.values():
+        if other.phase is Phase.KEPT_OUT:
+            other.phase = Phase.CLOSED
+
+
+def _another_keeps_node_out(state: NodeState, incident: Incident) -> bool:
+    return any(
+        other.id != incident.id
+        and other.cause.diagnosis.needs_repair
+        and other.phase not in (Phase.CLOSED, Phase.RESUMING)
+        and (other.drained_at is not None or is_active(other))
+        for other in state.incidents.values()
+    )

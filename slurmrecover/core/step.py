@@ -1,0 +1,159 @@
+"""The core's entry point, and the questions that the daemon asks of its state."""
+
+from collections.abc import Iterator
+
+from slurmrecover.core import incidents, recovery, repair
+from slurmrecover.core.messages import (
+    Action,
+    AmendTrail,
+    Event,
+    FaultSeen,
+    Finished,
+    JobEnded,
+    JobPolled,
+    JobReported,
+    JobSeen,
+    Note,
+    Outcome,
+    PauseSet,
+    Poison,
+    RecoveryAction,
+    RepairAction,
+    Result,
+    Started,
+)
+from slurmrecover.core.state import Job, NodeState, Recovery, RecoveryPhase, RepairPhase
+
+
+def step(state: NodeState, event: Event, now: float) -> tuple[NodeState, list[Action]]:
+    state = state.copy()
+    return state, [*_handle(state, event, now), *_end_hopeless_holds(state, now)]
+
+
+def holds_epilog(state: NodeState, job_id: int) -> bool:
+    """Whether it is still open if this job will be requeued."""
+    gpus = job.gpus if (job := state.jobs.get(job_id)) else frozenset()
+    unattributed = any(
+        incident.phase in (RepairPhase.DRAINING, RepairPhase.SURVEYING) and incident.gres_index in gpus
+        for incident in state.incidents.values()
+    )
+    return unattributed or any(each.phase in recovery.UNDECIDED for each in state.recoveries_of(job_id))
+
+
+def asked_to_stop(state: NodeState, job_id: int) -> Recovery | None:
+    told = (RecoveryPhase.NOTIFYING, RecoveryPhase.GRACE, RecoveryPhase.REQUEUEING)
+    return next((each for each in state.recoveries_of(job_id) if each.phase in told and each.grace), None)
+
+
+def _handle(state: NodeState, event: Event, now: float) -> Iterator[Action]:
+    match event:
+        case Started():
+            yield from _on_start(state, event, now)
+        case FaultSeen(fault):
+            yield from incidents.on_fault(state, fault)
+        case Finished(action, result):
+            yield from _on_result(state, action, result, now)
+        case JobSeen():
+            _on_job(state, event, now)
+        case JobPolled(job_id, for_snapshot) if job := state.jobs.get(job_id):
+            job.takes_snapshots |= for_snapshot
+            job.polls_notice |= not for_snapshot
+        case JobReported(job_id, acknowledged, resumed_step):
+            yield AmendTrail(job_id, acknowledged, resumed_step)
+        case JobEnded():
+            yield from _on_job_end(state, event)
+        case PauseSet(paused):
+            yield from _on_pause(state, paused)
+
+
+def _on_start(state: NodeState, event: Started, now: float) -> Iterator[Action]:
+    rebooted = state.boot != event.boot
+    state.node, state.boot, state.policy, state.gpus = event.node, event.boot, event.policy, event.gpus
+    if rebooted:
+        yield from _after_reboot(state, now)
+        return
+    for incident in state.incidents.values():
+        yield from repair.enter(incident, incident.phase)
+    for each in state.recoveries.values():
+        yield recovery.action(each, repeated=True)
+    for job in state.jobs.values():
+        if job.suspect_since is not None:
+            yield Poison(job.id, job.suspect_since)
+
+
+def _after_reboot(state: NodeState, now: float) -> Iterator[Action]:
+    """The clock has started again, every job here is dead, and every GPU has been reset."""
+    state.jobs.clear()
+    for each in list(state.recoveries.values()):
+        each.entered = {}
+        sentence = f"The node rebooted, so job {each.record.target} is left to Slurm."
+        yield from recovery.enter(state, each, RecoveryPhase.FINISHING, sentence, now)
+    for pci, incident in list(state.incidents.items()):
+        if incident.phase is RepairPhase.CLOSED or incident.drained_at is None:
+            del state.incidents[pci]
+            continue
+        gpu = next((gpu for gpu in state.gpus if gpu.pci == pci), None)
+        if gpu != incident.gpu:
+            incident.gpu, incident.before = gpu, None
+        incident.verdict, incident.reset_at, incident.last_at = "", 0.0, 0.0
+        sentence = f"The node has rebooted, so {incident.gpu_name} is checked again."
+        yield from repair.enter(incident, RepairPhase.VERIFYING, sentence)
+
+
+def _on_result(state: NodeState, action: RepairAction | RecoveryAction, result: Result, now: float) -> Iterator[Action]:
+    """The result of a phase that has been left in the meantime is dropped."""
+    if isinstance(action, RecoveryAction):
+        current = state.recoveries.get(action.recovery.key)
+        if current and current.phase is action.recovery.phase:
+            yield from recovery.advance(state, current, result, now)
+        return
+    incident = state.incident_by_id(action.incident.id)
+    if incident is None or incident.phase is not action.incident.phase:
+        return
+    if incident.phase is RepairPhase.SURVEYING and result.outcome is Outcome.DONE:
+        yield from incidents.on_survey(state, incident, result.occupants, now)
+    elif incident.phase is RepairPhase.SURVEYING:
+        yield Note("node", f"Could not find this node's jobs: {result.detail}", incident=incident.id)
+    yield from repair.advance(state, incident, result, now)
+
+
+def _on_job(state: NodeState, event: JobSeen, now: float) -> None:
+    if (known := state.jobs.get(event.job)) and event.attempt in (None, known.attempt):
+        return
+    state.jobs[event.job] = Job(event.job, event.uid, event.gpus, event.attempt, now if event.starting else 0.0)
+    if event.starting:
+        # Slurm hands this GPU out, so its earlier trouble is over, or a person has overruled us.
+        state.incidents = {
+            pci: incident
+            for pci, incident in state.incidents.items()
+            if repair.is_active(incident) or incident.gres_index not in event.gpus
+        }
+
+
+def _on_job_end(state: NodeState, event: JobEnded) -> Iterator[Action]:
+    job = state.jobs.pop(event.job, None)
+    problem = f"Snapshots on {state.node} were not flushed: {event.flush_problem}" if event.flush_problem else ""
+    hit = state.recoveries_of(event.job)[-1:] if job and job.hit else []
+    for each in hit:
+        each.saved_step = event.saved_step
+        each.remarks += (problem,) if problem else ()
+        if event.saved_step is not None:
+            yield recovery.note(each, f"Flushed job {each.record.target}'s snapshot of step {event.saved_step}.")
+    if problem:
+        yield Note("job", problem, job=event.job, uid=job.uid if job else None)
+
+
+def _on_pause(state: NodeState, paused: bool) -> Iterator[Action]:
+    if paused != state.paused:
+        yield Note("daemon", "Paused." if paused else "No longer paused.")
+    state.paused = paused
+    for incident in state.incidents.values():
+        if not paused and incident.phase is RepairPhase.WITHHELD:
+            yield from repair.enter(incident, incident.withheld_in)
+
+
+def _end_hopeless_holds(state: NodeState, now: float) -> Iterator[Action]:
+    for each in list(state.recoveries.values()):
+        incident = state.incident_by_id(each.incident)
+        if each.phase is RecoveryPhase.HOLDING and incident and not repair.expects_cure(incident):
+            yield from recovery.advance(state, each, Result(Outcome.NO_ROOM), now)

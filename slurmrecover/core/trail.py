@@ -1,0 +1,59 @@
+"""The story of a job's interruptions, kept in its AdminComment so that every node can read it."""
+
+import re
+
+import msgspec
+from msgspec import Struct
+
+_MARK = "slurmrecover:v1:"
+# A site's own words may stand on either side. The list ends at the first "}]" outside a string.
+_TRAIL = re.compile(rf' ?{_MARK}(\[(?:"(?:[^"\\]|\\.)*"|[^"])*?\}}\])')
+_KEPT = 5
+
+
+class Interruption(Struct, frozen=True, omit_defaults=True):
+    """One hardware fault in the life of a job. Times are seconds since the epoch."""
+
+    attempt: int  # Slurm's restart count of the run that was hit
+    node: str
+    gpu: str
+    codes: tuple[str, ...]
+    cause: str
+    at: float
+    suspect_since: float | None = None  # state computed from then until `stopped_at` may be wrong
+    stopped_at: float | None = None
+    saved_step: int | None = None
+    resumed_step: int | None = None
+    acknowledged: bool = False
+    fruitless: int = 0  # runs in a row, this one included, that showed no progress
+    excluded: bool = False  # we added `node` to the job's excluded nodes
+    phases: dict[str, float] = {}
+    remarks: tuple[str, ...] = ()
+    outcome: str = ""  # empty while the recovery is under way
+
+
+def read_trail(admin_comment: str) -> list[Interruption]:
+    if not (found := _TRAIL.search(admin_comment)):
+        return []
+    try:
+        return msgspec.json.decode(found[1], type=list[Interruption])
+    except msgspec.DecodeError:
+        return []
+
+
+def entry_for(admin_comment: str, attempt: int) -> Interruption | None:
+    return next((entry for entry in read_trail(admin_comment) if entry.attempt == attempt), None)
+
+
+def with_entry(admin_comment: str, entry: Interruption) -> str:
+    """Adds or replaces an entry. What the job itself reported in the meantime is kept."""
+    if known := entry_for(admin_comment, entry.attempt):
+        entry = msgspec.structs.replace(
+            entry,
+            acknowledged=entry.acknowledged or known.acknowledged,
+            resumed_step=known.resumed_step if entry.resumed_step is None else entry.resumed_step,
+        )
+    others = [each for each in read_trail(admin_comment) if each.attempt != entry.attempt]
+    entries = sorted([*others, entry], key=lambda each: each.attempt)[-_KEPT:]
+    text = msgspec.json.encode(entries).decode()
+    return f"{_TRAIL.sub('', admin_comment)} {_MARK}{text}".lstrip(" ")

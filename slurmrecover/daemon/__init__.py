@@ -1,0 +1,1 @@
+"""Connects the core to the node, to Slurm and to the jobs."""

@@ -1,0 +1,112 @@
+"""Answers the hooks, and the jobs themselves."""
+
+import asyncio
+import contextlib
+import time
+
+from slurmrecover import wire
+from slurmrecover.config import Config
+from slurmrecover.core.incidents import is_later_run
+from slurmrecover.core.messages import JobEnded, JobPolled, JobReported, JobSeen
+from slurmrecover.core.state import Job, RecoveryPhase
+from slurmrecover.core.step import asked_to_stop, holds_epilog
+from slurmrecover.daemon.executor import Executor
+from slurmrecover.daemon.keepers import Keepers
+from slurmrecover.daemon.occupants import Occupants
+from slurmrecover.daemon.sources import Sources
+from slurmrecover.errors import SlurmRecoverError
+from slurmrecover.slurm.protocol import SlurmError
+
+_DECISION_SECONDS = 60.0
+_SECONDS_BETWEEN_LOOKUPS = 1.0
+
+
+class JobService:
+    def __init__(
+        self, config: Config, executor: Executor, sources: Sources, keepers: Keepers, occupants: Occupants
+    ) -> None:
+        self.longest_epilog = config.jobs.epilog_grace + _DECISION_SECONDS + config.jobs.flush_timeout
+        self._settings = config.jobs
+        self._executor = executor
+        self._sources = sources
+        self._keepers = keepers
+        self._occupants = occupants
+        self._lookup = asyncio.Lock()
+        self._looked_up = 0.0
+
+    def prolog(self, request: wire.Prolog) -> None:
+        self._sources.catch_up()
+        self._executor.dispatch(JobSeen(request.job, request.uid, request.gpus, request.attempt, starting=True))
+
+    async def epilog(self, request: wire.Epilog) -> None:
+        """The barrier: the node stays with the job until its fate is decided and its snapshots are durable."""
+        executor, began = self._executor, time.monotonic()
+        executor.dispatch(JobSeen(request.job, request.uid, request.gpus))
+        # The fault may be on another node, whose daemon needs a moment to put the fence up.
+        fence_due = began + self._settings.epilog_grace if request.failed and request.nodes > 1 else began
+        deadline = fence_due + _DECISION_SECONDS
+        while True:
+            self._sources.catch_up()
+            fenced = any(recovery.fenced for recovery in executor.state.recoveries_of(request.job))
+            until = deadline if holds_epilog(executor.state, request.job) else began if fenced else fence_due
+            if (remaining := until - time.monotonic()) <= 0:
+                break
+            await executor.changed.wait(remaining)
+        await self._end(request.job)
+
+    async def _end(self, job_id: int) -> None:
+        job = self._executor.state.jobs.get(job_id)
+        flushed = await self._keepers.finish(job_id, job.suspect_since if job else None)
+        self._executor.dispatch(JobEnded(job_id, flushed.step, flushed.problem))
+
+    async def forget_ended_jobs(self) -> None:
+        """Those whose epilog ran while no daemon did."""
+        if known := dict(self._executor.state.jobs):
+            with contextlib.suppress(SlurmError):
+                present = {occupant.record.id: occupant.record for occupant in await self._occupants.find()}
+                for job in known.values():
+                    ended = job.id not in present or is_later_run(present[job.id], job)
+                    if ended and self._executor.state.jobs.get(job.id) == job:
+                        await self._end(job.id)
+
+    async def keeper(self, request: wire.AskKeeper, owner: int | None) -> wire.KeeperAddress:
+        job = await self._job(request.job, owner)
+        return wire.KeeperAddress(await self._keepers.ensure(job.id, job.uid), self._settings.poison_margin)
+
+    async def poll(self, request: wire.Poll, owner: int | None) -> wire.PollReply:
+        self._sources.catch_up()
+        job = await self._job(request.job, owner)
+        if not (job.takes_snapshots if request.for_snapshot else job.polls_notice):
+            self._executor.dispatch(JobPolled(job.id, request.for_snapshot))
+        notice = None
+        if recovery := asked_to_stop(self._executor.state, job.id):
+            cause, suspect = recovery.cause, recovery.suspect_since
+            notice = wire.Notice(
+                reason=f"{cause.label} on {recovery.node}'s {recovery.gpu_name}: {cause.diagnosis.explanation}",
+                deadline=cause.wall_time(recovery.entered[RecoveryPhase.NOTIFYING] + recovery.grace),
+                suspect_since=None if suspect is None else cause.wall_time(suspect),
+            )
+        return wire.PollReply(notice, poisoned=job.suspect_since is not None)
+
+    async def report(self, request: wire.Report, owner: int | None) -> None:
+        job = await self._job(request.job, owner)
+        self._executor.dispatch(JobReported(job.id, request.acknowledged, request.resumed_step))
+
+    async def _job(self, job_id: int, owner: int | None) -> Job:
+        if job_id not in self._executor.state.jobs:
+            await self._learn_jobs(job_id)
+        job = self._executor.state.jobs.get(job_id)
+        if job is None or owner not in (None, job.uid):
+            raise SlurmRecoverError(f"Job {job_id} is not a job of yours on this node.")
+        return job
+
+    async def _learn_jobs(self, wanted: int) -> None:
+        """For a job whose prolog we missed. Any user can cause this, so it is rationed."""
+        async with self._lookup:
+            if wanted in self._executor.state.jobs or time.monotonic() - self._looked_up < _SECONDS_BETWEEN_LOOKUPS:
+                return
+            self._looked_up = time.monotonic()
+            for occupant in await self._occupants.find():
+                record, gpus = occupant.record, occupant.allocation.gpus
+                if record.running and gpus is not None:
+                    self._executor.dispatch(JobSeen(record.id, record.uid, gpus, record.restarts))

@@ -1,0 +1,9 @@
+"""Errors whose message is written for the person who meets them."""
+
+
+class SlurmRecoverError(Exception):
+    """Names the cause and the fix. The command line prints it without a traceback."""
+
+
+class CheckpointError(SlurmRecoverError):
+    """State could not be saved or restored."""

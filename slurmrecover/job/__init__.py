@@ -1,0 +1,1 @@
+"""For jobs that have checkpoint code of their own."""

@@ -1,0 +1,53 @@
+"""Lets a job hear that it must stop, say that it has saved, and learn what hit it."""
+
+import contextlib
+import time
+
+from slurmrecover import client, wire
+from slurmrecover.core.trail import Interruption, read_trail
+from slurmrecover.errors import SlurmRecoverError
+
+_SECONDS_BETWEEN_POLLS = 0.1
+_DAEMON_SECONDS = 1.0
+
+
+class _Poller:
+    def __init__(self) -> None:
+        self.notice: wire.Notice | None = None
+        self.due = 0.0
+
+
+_poller = _Poller()
+
+
+def stop_notice() -> wire.Notice | None:
+    """The request to save and stop, once a GPU of this job on this node has failed.
+
+    Cheap enough for every step. Outside Slurm, or without a daemon, it is always None.
+    """
+    if time.monotonic() >= _poller.due and (job := client.current_job()) is not None:
+        with contextlib.suppress(SlurmRecoverError):
+            _poller.notice = client.ask(wire.Poll(job), wire.PollReply, _DAEMON_SECONDS).notice or _poller.notice
+        _poller.due = time.monotonic() + _SECONDS_BETWEEN_POLLS
+    return _poller.notice
+
+
+def acknowledge() -> None:
+    """Says that the whole job has saved, so that it is requeued now. Any one rank, on any node, may call it."""
+    if (job := client.current_job()) is not None:
+        with contextlib.suppress(client.NoDaemonError):
+            client.ask(wire.Report(job, acknowledged=True), wire.Done)
+
+
+def last_interruption() -> Interruption | None:
+    """The latest hardware fault in this job's life, from Slurm's record. Call it at start-up, on one rank."""
+    if (job := client.current_job()) is None:
+        return None
+    import asyncio
+
+    from slurmrecover.config import slurm_settings
+    from slurmrecover.slurm.commands import SlurmCommands
+
+    record = asyncio.run(SlurmCommands(slurm_settings()).job(job))
+    trail = read_trail(record.admin_comment) if record else []
+    return trail[-1] if trail else None

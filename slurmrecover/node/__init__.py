@@ -1,0 +1,1 @@
+"""This machine: its kernel log, its GPUs and its processes."""

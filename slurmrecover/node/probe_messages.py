@@ -1,0 +1,31 @@
+"""What the NVML probe prints, one JSON line each."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from slurmrecover.core.readings import Reading
+
+
+class Watching(Struct, tag=True):
+    uuids: list[str]
+
+
+class Broken(Struct, tag=True):
+    problem: str
+
+
+class GpuEvent(Struct, tag=True):
+    uuid: str
+    kind: Literal["xid", "corrected-ecc", "uncorrected-ecc"]
+    code: int
+    at: float
+
+
+class Answer(Struct, tag=True):
+    uuid: str
+    reading: Reading | None = None
+    problem: str = ""
+
+
+ProbeMessage = Watching | Broken | GpuEvent | Answer

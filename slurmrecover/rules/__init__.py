@@ -1,0 +1,1 @@
+"""What the kernel's and the driver's messages mean."""

@@ -1,0 +1,225 @@
+"""A sandbox as seen from outside: start it, run commands in it, fault it, stop it."""
+
+import contextlib
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from slurmrecover import client, config, wire
+from slurmrecover.errors import SlurmRecoverError
+from slurmrecover.sandbox import requests
+from slurmrecover.sandbox.enter import run_inside
+from slurmrecover.sandbox.gpu import SimulatedGpu
+from slurmrecover.sandbox.layout import Plan, lay_out
+from slurmrecover.sandbox.programs import find_programs
+
+_START_TIMEOUT = 60.0
+_INIT = "slurmrecover.sandbox.init"
+_OUR_FOLDERS = ("bin", "lib", "dev", "log", "state", "nodes")
+_OUR_FILES = (
+    *("plugins", "munge.key", "slurm.conf", "cgroup.conf", "gres.conf", "hosts", "init.pid", "control.sock"),
+    "plan.json",
+)
+_Reply = TypeVar("_Reply")
+
+
+class Sandbox:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+
+    @cached_property
+    def plan(self) -> Plan:
+        try:
+            return msgspec.json.decode((self.folder / "plan.json").read_bytes(), type=Plan)
+        except (OSError, msgspec.DecodeError):
+            raise self._not_running() from None
+
+    def up(self, plan: Plan) -> None:
+        msgspec.convert(plan.settings, config.Config)
+        programs = find_programs()
+        self._clear_folder()
+        self.plan = plan
+        (self.folder / "plan.json").write_bytes(msgspec.json.encode(plan))
+        with _files_readable_by_all():
+            lay_out(self.folder, plan, programs)
+        with (self.folder / "log/init.out").open("wb") as log:
+            command = [sys.executable, "-m", _INIT, str(self.folder)]
+            launch = subprocess.run(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", start_new_session=True
+            )
+        try:
+            if launch.returncode != 0:
+                raise SlurmRecoverError((self.folder / "log/init.out").read_text().strip())
+            self._wait_until_ready()
+        except BaseException:
+            self.down()
+            raise
+
+    def down(self) -> None:
+        """Returns once every process of the sandbox is gone. The logs stay."""
+        _ = self.plan
+        if (pid := self._init_pid()) is None:
+            return
+        with contextlib.suppress(ProcessLookupError):
+            handle = os.pidfd_open(pid)
+            try:
+                signal.pidfd_send_signal(handle, signal.SIGKILL)
+                if not select.select([handle], [], [], 30)[0]:
+                    raise SlurmRecoverError(f"Some process below {pid} does not end; look for a hung file system.")
+            finally:
+                os.close(handle)
+
+    @contextlib.contextmanager
+    def running(self, plan: Plan) -> Iterator["Sandbox"]:
+        self.up(plan)
+        try:
+            yield self
+        finally:
+            self.down()
+
+    def enter(self, node: str, command: list[str]) -> int:
+        """Moves this process into the sandbox for good. To come back, use `run`."""
+        namespaces = self._ask(requests.AskReady(), dict[str, list[int]])[self._node(node)]
+        if (pid := self._init_pid()) is None:
+            raise self._not_running()
+        return run_inside(pid, namespaces, command)
+
+    def run(self, *command: str | Path, node: str = "n1", cwd: Path | None = None) -> subprocess.CompletedProcess[str]:
+        entering = [
+            sys.executable,
+            "-m",
+            "slurmrecover",
+            "sandbox",
+            "exec",
+            str(self.folder),
+            "--node",
+            node,
+            "--",
+        ]
+        return subprocess.run(
+            [*entering, *command],
+            cwd=cwd or self.folder,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+
+    def output(self, *command: str | Path, node: str = "n1", cwd: Path | None = None) -> str:
+        result = self.run(*command, node=node, cwd=cwd)
+        if result.returncode != 0:
+            raise SlurmRecoverError(f"{command[0]} failed in the sandbox: {result.stderr.strip()}")
+        return result.stdout.strip()
+
+    def fault(self, node: str, gpu: int, messages: list[str], linger: float = 0.0, logged: bool = True) -> float:
+        """Returns the time of the first kernel line."""
+        if not 0 <= gpu < self.plan.gpus:
+            raise SlurmRecoverError(f"There is no GPU {gpu}; this sandbox has 0 to {self.plan.gpus - 1}.")
+        return self._ask(requests.Inject(self._node(node), gpu, messages, linger, logged), float)
+
+    def gpus(self, node: str) -> list[SimulatedGpu]:
+        return self._ask(requests.ListGpus(self._node(node)), list[SimulatedGpu])
+
+    def signal_daemon(self, node: str, number: int) -> None:
+        """A daemon that ends of SIGTERM stays down. One that is killed is started again."""
+        self._ask(requests.SignalDaemon(self._node(node), number), type(None))
+
+    def start_daemon(self, node: str) -> None:
+        self._ask(requests.StartDaemon(self._node(node)), type(None))
+
+    def ask_daemon(self, node: str, request: wire.Request, reply: type[_Reply]) -> _Reply:
+        with self._short_path(f"nodes/{self._node(node)}/run/{wire.DEFAULT_SOCKET.name}") as path:
+            return client.ask(request, reply, path=path)
+
+    def _node(self, given: str) -> str:
+        name = f"n{given}" if given.isdigit() else given
+        if name not in self.plan.node_names:
+            raise SlurmRecoverError(f"There is no node {given}; this sandbox has n1 to n{self.plan.nodes}.")
+        return name
+
+    def _not_running(self) -> SlurmRecoverError:
+        return SlurmRecoverError(
+            f"No sandbox of yours is running in {self.folder}; start one with: slurmrecover sandbox up {self.folder}"
+        )
+
+    def _init_pid(self) -> int | None:
+        try:
+            pid = int((self.folder / "init.pid").read_text())
+            command = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
+        except (OSError, ValueError):
+            return None
+        # The number may have gone to another process since.
+        return pid if command[-3:-1] == [_INIT.encode(), bytes(self.folder)] else None
+
+    def _clear_folder(self) -> None:
+        if self._init_pid() is not None:
+            raise SlurmRecoverError(
+                f"A sandbox is already running there; stop it with: slurmrecover sandbox down {self.folder}"
+            )
+        if self.folder.is_relative_to("/run"):
+            raise SlurmRecoverError("A sandbox has a /run of its own, so choose a folder outside /run.")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        found = [name for name in (*_OUR_FOLDERS, *_OUR_FILES) if os.path.lexists(self.folder / name)]
+        if found and not {"plan.json", "lib"} <= set(found):
+            raise SlurmRecoverError(f"{self.folder / found[0]} is in the sandbox's way; choose an empty folder.")
+        for name in found:
+            (shutil.rmtree if name in _OUR_FOLDERS else os.unlink)(self.folder / name)
+
+    def _wait_until_ready(self) -> None:
+        deadline = time.monotonic() + _START_TIMEOUT
+        while (missing := self._not_ready()) is not None:
+            if time.monotonic() > deadline or self._init_pid() is None:
+                raise SlurmRecoverError(f"The sandbox did not start ({missing}); see the logs in {self.folder}/log.")
+            time.sleep(0.05)
+
+    def _not_ready(self) -> str | None:
+        if not (self.folder / "control.sock").exists():
+            return "munge and Slurm's controller are not up"
+        for node in self.plan.node_names:
+            try:
+                status = self.ask_daemon(node, wire.AskStatus(), wire.Status)
+            except SlurmRecoverError:
+                return f"the daemon on {node} does not answer"
+            if blind := [source for source in status.sources if not source.watching]:
+                return f"{node}: {blind[0].detail}"
+        states = self.run("sinfo", "--noheader", "--Node", "--partition=gpu", "--format=%T").stdout.split()
+        return None if states == ["idle"] * self.plan.nodes else "Slurm's nodes are not idle"
+
+    @contextlib.contextmanager
+    def _short_path(self, relative: str) -> Iterator[Path]:
+        """A socket's path may have 107 bytes, which the sandbox's folder alone can exceed."""
+        folder = os.open(self.folder, os.O_PATH)
+        try:
+            yield Path(f"/proc/self/fd/{folder}", relative)
+        finally:
+            os.close(folder)
+
+    def _ask(self, request: requests.Request, reply: type[_Reply]) -> _Reply:
+        try:
+            with self._short_path("control.sock") as path, socket.socket(socket.AF_UNIX) as init:
+                init.settimeout(30)
+                init.connect(str(path))
+                init.sendall(msgspec.json.encode(request) + b"\n")
+                return msgspec.json.decode(init.makefile("rb").read(), type=reply)
+        except OSError:
+            raise self._not_running() from None
+
+
+@contextlib.contextmanager
+def _files_readable_by_all() -> Iterator[None]:
+    """Jobs of other users read slurm.conf and run the programs."""
+    before = os.umask(0o022)
+    try:
+        yield
+    finally:
+        os.umask(before)

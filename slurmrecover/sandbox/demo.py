@@ -1,0 +1,140 @@
+"""Trains twice in a sandbox, breaks a GPU under one of the runs, and compares their weights."""
+
+import importlib.util
+import re
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from slurmrecover import wire
+from slurmrecover.bundled import bundled
+from slurmrecover.errors import SlurmRecoverError
+from slurmrecover.sandbox.cluster import Sandbox
+from slurmrecover.sandbox.faults import FAULTS
+from slurmrecover.sandbox.layout import Plan
+
+_STEPS, _FAULT_AFTER = 120, 40
+_PATIENCE = 120.0
+_COLOURS = {"job": "cyan", "GPU": "bold red", "daemon": "green"}
+
+
+def run_demo(with_torch: bool) -> None:
+    if with_torch and not importlib.util.find_spec("torch"):
+        raise SlurmRecoverError(f"--torch needs PyTorch; install it with: {sys.executable} -m pip install torch")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the sandbox is stopped
+    folder = Path(tempfile.mkdtemp(prefix="slurmrecover-demo-"))
+    demo = _Demo(Sandbox(folder / "sandbox"), folder, with_torch)
+    demo.heading("Starting a private Slurm cluster: 3 nodes with 4 simulated GPUs each")
+    try:
+        with demo.sandbox.running(Plan(nodes=3)):
+            demo.run()
+    except SlurmRecoverError as error:
+        raise SlurmRecoverError(f"{error}\nThe demo's files are in {folder}.") from None
+    shutil.rmtree(folder)
+
+
+class _Demo:
+    def __init__(self, sandbox: Sandbox, folder: Path, with_torch: bool) -> None:
+        self.sandbox = sandbox
+        self._folder = folder
+        self._script = bundled("examples/train_ddp.py" if with_torch else "examples/train_numpy.py")
+        self._nodes = 2 if with_torch else 1
+        self._console = Console(highlight=False, markup=False)
+        self._began = time.time()
+        self._lines_shown = 0
+        self._last_event = 0
+
+    def heading(self, text: str) -> None:
+        self._console.print(f"\n{text}", style="bold")
+
+    def run(self) -> None:
+        self.heading(f"Training with {self._script.name}, submitted with sbatch --requeue")
+        job = self._submit("faulted")
+        self._follow(lambda: f"step {_FAULT_AFTER} " in self._output("faulted"))
+
+        # Our job is the first, so it holds the first GPU of the first node.
+        faulted_at = self.sandbox.fault("n1", 0, FAULTS["contained-ecc"])
+        self._show(faulted_at, "GPU", "The memory of GPU 0 on n1 fails. The training process dies on the spot.")
+        self._follow(lambda: "resumed after" in self._output("faulted"))
+        resumed_after = time.time() - faulted_at
+        reference = self._submit("undisturbed")
+        self._follow(lambda: self._has_ended(job) and self._has_ended(reference))
+
+        self.heading(f"What the job's owner sees: slurmrecover explain {job}")
+        self._console.print(self.sandbox.output("slurmrecover", "explain", job, node="n3"))
+        self.heading("Compared with the same job, undisturbed")
+        self._verify(job)
+        self._console.print(
+            f"The final weights are bit-identical. Training went on {resumed_after:.1f} s after the fault, "
+            "and n1 is repaired and back in service.",
+            style="bold green",
+        )
+
+    def _submit(self, name: str) -> str:
+        (self._folder / name).mkdir()
+        options = (
+            "--parsable",
+            "--requeue",
+            "--open-mode=append",
+            "--output=train.log",
+            f"--nodes={self._nodes}",
+        )
+        job = (bundled("examples/train.sbatch"), self._script, f"--steps={_STEPS}")
+        return self.sandbox.output("env", f"PYTHON={sys.executable}", "sbatch", *options, *job, cwd=self._folder / name)
+
+    def _output(self, name: str) -> str:
+        log = self._folder / name / "train.log"
+        return log.read_text(errors="replace") if log.exists() else ""
+
+    def _has_ended(self, job: str) -> bool:
+        finished = all("weights.npz" in self._output(name) for name in ("faulted", "undisturbed"))
+        return finished and not self.sandbox.output("squeue", "--noheader", f"--jobs={job}")
+
+    def _follow(self, done: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + _PATIENCE
+        while True:
+            finished = done()
+            for event in self.sandbox.ask_daemon("n1", wire.AskEvents(after=self._last_event), wire.Events).events:
+                self._show(event.at, "daemon", event.text)
+                self._last_event = event.id
+            lines = self._output("faulted").split("\n")[:-1]
+            for line in lines[self._lines_shown :]:
+                if re.match(r"step |training |slurmrecover: |wrote ", line):
+                    self._show(time.time(), "job", line.replace(f"{self._folder}/faulted/", ""))
+            self._lines_shown = len(lines)
+            if finished:
+                return
+            if time.monotonic() > deadline:
+                raise SlurmRecoverError("The job did not get on; its output is in train.log.")
+            time.sleep(0.05)
+
+    def _show(self, moment: float, who: str, text: str) -> None:
+        row = Table.grid(padding=(0, 2))
+        row.add_column(justify="right", width=8)
+        row.add_column(width=6)
+        row.add_row(Text(f"{moment - self._began:.2f} s", "dim"), Text(who, _COLOURS[who]), Text(text))
+        self._console.print(row)
+
+    def _verify(self, job: str) -> None:
+        record = self.sandbox.output("squeue", "--noheader", "--states=all", f"--jobs={job}", "-OState,RestartCnt")
+        if record.split() != ["COMPLETED", "1"]:
+            raise SlurmRecoverError(f"The job should have completed after one restart, but Slurm says: {record}")
+        if self.sandbox.output("sinfo", "--noheader", "--list-reasons"):
+            raise SlurmRecoverError("The node did not return to service.")
+        faulted, undisturbed = (_weights(self._folder / name / "weights.npz") for name in ("faulted", "undisturbed"))
+        if not faulted or faulted != undisturbed:
+            raise SlurmRecoverError("The recovered job's weights differ from the undisturbed run's.")
+
+
+def _weights(path: Path) -> dict[str, bytes]:
+    with np.load(path) as arrays:
+        return {name: array.tobytes() for name, array in arrays.items()}

@@ -1,0 +1,170 @@
+"""What a sandbox consists of, and the files that configure it."""
+
+import os
+import pwd
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from slurmrecover.bundled import bundled
+from slurmrecover.errors import SlurmRecoverError
+from slurmrecover.sandbox.gpu import SimulatedGpu, make_gpus
+from slurmrecover.sandbox.programs import Programs
+
+# Inside, the sandbox's folder is mounted here: a short path, free of spaces, as sockets and slurm.conf need.
+INSIDE = Path("/run/sandbox")
+HARDWARE = Path("/run/hardware")
+CONTROLLER = "controller"
+_SOURCES = Path(__file__).parent
+
+
+class Plan(msgspec.Struct, frozen=True):
+    nodes: int = 4
+    gpus: int = 4
+    reset_seconds: float = 2.0
+    slurm_conf: tuple[str, ...] = ()
+    settings: dict[str, Any] = {}
+
+    @property
+    def node_names(self) -> list[str]:
+        return [f"n{number}" for number in range(1, self.nodes + 1)]
+
+
+def environment_inside(outside: dict[str, str]) -> dict[str, str]:
+    # Started from within a real job, its variables would make srun look for that job here.
+    kept = {name: value for name, value in outside.items() if not name.startswith(("SLURM_", "SLURMD_"))}
+    kept.pop("SLURMRECOVER_SOCKET", None)
+    libraries = [*sorted(map(str, (INSIDE / "lib").iterdir())), *filter(None, [kept.get("LD_LIBRARY_PATH")])]
+    return kept | {
+        "PATH": os.pathsep.join([f"{INSIDE}/bin", kept.get("PATH", os.defpath), str(Path(sys.executable).parent)]),
+        "LD_LIBRARY_PATH": os.pathsep.join(libraries),
+        "SLURM_CONF": f"{INSIDE}/slurm.conf",
+    }
+
+
+def lay_out(folder: Path, plan: Plan, programs: Programs) -> None:
+    for name in ("bin", "lib/nvml", "dev", "log", "state"):
+        (folder / name).mkdir(parents=True)
+    _build_nvml(folder / "lib/nvml/libnvidia-ml.so.1")
+    _write_programs(folder, programs)
+    (folder / "munge.key").touch(mode=0o600)
+    (folder / "munge.key").write_bytes(os.urandom(128))
+    (folder / "slurm.conf").write_text(_slurm_conf(plan, programs))
+    if _slurm_release(programs) >= 24:
+        (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
+    addresses = [f"127.0.1.{name[1:]} {name}\n" for name in plan.node_names]
+    (folder / "hosts").write_text("".join([f"127.0.0.1 localhost {CONTROLLER}\n", *addresses]))
+
+    minors = [gpu.minor for gpu in make_gpus("n1", plan.gpus)]
+    for minor in minors:
+        (folder / f"dev/nvidia{minor}").symlink_to("/dev/null")  # Slurm insists on a character device
+    gres = [f"Name=gpu File={INSIDE}/dev/nvidia{minor} Flags=nvidia_gpu_env\n" for minor in minors]
+    (folder / "gres.conf").write_text("".join(gres))
+    for node in plan.node_names:
+        _lay_out_node(folder / "nodes" / node, make_gpus(node, plan.gpus), plan)
+
+
+def _lay_out_node(folder: Path, gpus: list[SimulatedGpu], plan: Plan) -> None:
+    for name in ("spool", "run", "hardware"):
+        (folder / name).mkdir(parents=True)
+    os.mkfifo(folder / "hardware/kmsg", 0o600)
+    for gpu in gpus:
+        information = folder / f"hardware/proc/gpus/{gpu.pci}.0/information"
+        information.parent.mkdir(parents=True)
+        information.write_text(gpu.information())
+    paths = {
+        "state": f"{INSIDE}/nodes/{folder.name}/state",
+        "kernel_log": f"{HARDWARE}/kmsg",
+        "driver_proc": f"{HARDWARE}/proc",
+    }
+    (folder / "config.yaml").write_text(yaml.safe_dump({"mode": "act"} | plan.settings | {"paths": paths}))
+
+
+def _write_programs(folder: Path, programs: Programs) -> None:
+    for name, path in programs.paths.items():
+        (folder / "bin" / name).symlink_to(path)
+    for number, path in enumerate(programs.library_folders):
+        (folder / "lib" / f"slurm{number}").symlink_to(path)
+    if programs.plugin_folder:
+        (folder / "plugins").symlink_to(programs.plugin_folder)
+
+    def python(*arguments: str | Path) -> str:
+        return shlex.join([sys.executable, *map(str, arguments)])
+
+    hook = python("-IS", bundled("plugins/slurmrecover_hook.py"))
+    ask_driver = python("-IS", _SOURCES / "ask_driver.py")
+    scripts = {
+        "slurmrecover": f'exec {python("-m", "slurmrecover")} "$@"',
+        "nvidia-smi": f'exec {ask_driver} smi "$@"',
+        "slurm-prolog": f"exec {hook}",
+        # A real cluster's cgroups kill whatever a job leaves behind. Without this, orphans would live on.
+        "slurm-epilog": f'{ask_driver} end-job "$SLURM_JOB_ID"\nexec {hook}',
+    }
+    for name, body in scripts.items():
+        (folder / "bin" / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / "bin" / name).chmod(0o755)
+
+
+def _build_nvml(library: Path) -> None:
+    compiler = shutil.which("cc") or shutil.which("gcc")
+    if not compiler:
+        raise SlurmRecoverError("The sandbox builds its simulated GPU driver with a C compiler; install gcc.")
+    command = [compiler, "-shared", "-fPIC", "-o", str(library), str(_SOURCES / "nvml.c")]
+    built = subprocess.run(command, capture_output=True, text=True)
+    if built.returncode != 0:
+        raise SlurmRecoverError(
+            f"Could not build the simulated GPU driver; install gcc and libc6-dev.\n{built.stderr.strip()}"
+        )
+
+
+def _slurm_release(programs: Programs) -> int:
+    libraries = [*map(str, programs.library_folders), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
+    environment = os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(libraries)}
+    version = subprocess.run([programs.paths["slurmd"], "-V"], capture_output=True, text=True, env=environment)
+    if version.returncode != 0:
+        raise SlurmRecoverError(f"{programs.paths['slurmd']} does not run: {version.stderr.strip()}")
+    return int(version.stdout.split()[-1].split(".")[0])
+
+
+def _slurm_conf(plan: Plan, programs: Programs) -> str:
+    """No timer is set here, so that what is measured is stock Slurm."""
+    user = pwd.getpwuid(os.getuid()).pw_name
+    lines = [
+        "ClusterName=sandbox",
+        f"SlurmctldHost={CONTROLLER}(127.0.0.1)",
+        f"SlurmUser={user}",
+        f"SlurmdUser={user}",
+        "AuthType=auth/munge",
+        "AuthInfo=socket=/run/munge/socket",
+        *([f"PluginDir={INSIDE}/plugins"] if programs.plugin_folder else []),
+        f"StateSaveLocation={INSIDE}/state",
+        f"SlurmdSpoolDir={INSIDE}/nodes/%n/spool",
+        f"SlurmctldPidFile={INSIDE}/state/slurmctld.pid",
+        f"SlurmdPidFile={INSIDE}/nodes/%n/slurmd.pid",
+        f"SlurmctldLogFile={INSIDE}/log/slurmctld.log",
+        f"SlurmdLogFile={INSIDE}/log/slurmd-%n.log",
+        f"Prolog={INSIDE}/bin/slurm-prolog",
+        f"Epilog={INSIDE}/bin/slurm-epilog",
+        "ProctrackType=proctrack/linuxproc",
+        "TaskPlugin=task/none",
+        "MpiDefault=none",
+        "MailProg=/bin/true",
+        "SelectType=select/cons_tres",
+        "SelectTypeParameters=CR_CPU",
+        "SlurmdParameters=config_overrides",
+        "GresTypes=gpu",
+        "ReturnToService=1",
+        *(
+            f"NodeName={name} Port={7000 + number} CPUs={max(4, plan.gpus)} RealMemory=64000 Gres=gpu:{plan.gpus}"
+            for number, name in enumerate(plan.node_names)
+        ),
+        "PartitionName=gpu Nodes=ALL Default=YES MaxTime=INFINITE State=UP",
+        *plan.slurm_conf,
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,76 @@
+"""The Linux calls that wall a sandbox off. The calling process must have a single thread."""
+
+import ctypes
+import fcntl
+import os
+import socket
+import struct
+from pathlib import Path
+
+from slurmrecover.errors import SlurmRecoverError
+
+MOUNT, HOSTNAME, USER, PID, NETWORK = 0x00020000, 0x04000000, 0x10000000, 0x20000000, 0x40000000
+_MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
+_SIOCSIFFLAGS, _SIOCSIFADDR, _IFF_UP = 0x8914, 0x8916, 0x1
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _check(result: int, what: str) -> None:
+    if result != 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), what)
+
+
+def unshare(kinds: int) -> None:
+    _check(_libc.unshare(kinds), "unshare")
+
+
+def join(descriptor: int) -> None:
+    _check(_libc.setns(descriptor, 0), "setns")
+
+
+def mount(source: str | Path, target: str | Path, kind: str = "", flags: int = 0, options: str = "") -> None:
+    arguments = (os.fsencode(source), os.fsencode(target), kind.encode(), ctypes.c_ulong(flags))
+    _check(_libc.mount(*arguments, options.encode()), f"mount {target}")
+
+
+def bind(source: str | Path, target: str | Path) -> None:
+    mount(source, target, flags=_MS_BIND | _MS_REC)
+
+
+def isolate() -> None:
+    """Leaves the machine's network, mounts and host name. The next child is process 1."""
+    uid, gid = os.getuid(), os.getgid()
+    try:
+        unshare(MOUNT | HOSTNAME | PID | NETWORK | (USER if uid else 0))
+        if uid:
+            # Keeping our own id matters: as a mapped root, Slurm would call setgroups and fail.
+            Path("/proc/self/setgroups").write_text("deny")
+            Path("/proc/self/uid_map").write_text(f"{uid} {uid} 1")
+            Path("/proc/self/gid_map").write_text(f"{gid} {gid} 1")
+        mount("none", "/", flags=_MS_REC | _MS_PRIVATE)
+    except OSError as error:
+        raise SlurmRecoverError(_refusal(uid, error)) from None
+    _start_loopback()
+
+
+def _refusal(uid: int, error: OSError) -> str:
+    if uid == 0:
+        return (
+            f"The sandbox needs Linux namespaces, which root may not make here ({error.strerror}); "
+            "in a container, start it with --privileged."
+        )
+    return (
+        f"The sandbox needs user namespaces, which are switched off here ({error.strerror}); run it as root, "
+        "or have an admin set the sysctls user.max_user_namespaces above 0, kernel.unprivileged_userns_clone "
+        "to 1 and, on Ubuntu, kernel.apparmor_restrict_unprivileged_userns to 0."
+    )
+
+
+def _start_loopback() -> None:
+    with socket.socket() as control:
+        fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+        # getaddrinfo(AI_ADDRCONFIG), which Slurm uses, fails while 127.0.0.1 is the only address.
+        second = struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, socket.inet_aton("127.0.0.2"))
+        fcntl.ioctl(control, _SIOCSIFADDR, second)

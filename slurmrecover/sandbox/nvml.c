@@ -1,0 +1,149 @@
+/* A stand-in libnvidia-ml.so.1. It forwards each call to the node's simulated driver (driver.py). */
+#define _GNU_SOURCE
+#include <stdarg.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+enum { SUCCESS = 0, UNINITIALIZED = 1, NOT_SUPPORTED = 3, DRIVER_NOT_LOADED = 9, REPLY_SIZE = 256 };
+enum { SUPPORTED_EVENTS = 0x1 | 0x2 | 0x8 }; /* single-bit ECC, double-bit ECC, Xid */
+
+typedef void *device_t; /* the NVML index plus one */
+typedef struct {
+    device_t device;
+    unsigned long long type, data;
+    unsigned gpu_instance, compute_instance;
+} event_t;
+
+static int session = -1, users;
+
+static unsigned index_of(device_t device) { return (uintptr_t)device - 1; }
+static device_t device_at(unsigned index) { return (device_t)((uintptr_t)index + 1); }
+
+static int connect_to_driver(void) {
+    struct sockaddr_un address = {AF_UNIX, "/run/hardware/driver.sock"};
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (connect(fd, (struct sockaddr *)&address, sizeof address) == 0) return fd;
+    close(fd);
+    return -1;
+}
+
+/* Returns the driver's status, and leaves its values in `reply`. */
+static int ask(char reply[REPLY_SIZE], const char *format, ...) {
+    reply[0] = 0;
+    if (session < 0) return UNINITIALIZED;
+    int fd = connect_to_driver(), status = DRIVER_NOT_LOADED;
+    if (fd < 0) return status;
+    va_list arguments;
+    va_start(arguments, format);
+    vdprintf(fd, format, arguments);
+    va_end(arguments);
+    FILE *stream = fdopen(fd, "r");
+    if (fscanf(stream, "%d %255[^\n]", &status, reply) < 1) status = DRIVER_NOT_LOADED;
+    fclose(stream);
+    return status;
+}
+
+static int ask_text(const char *what, device_t device, char *text, unsigned size) {
+    char reply[REPLY_SIZE];
+    int status = ask(reply, "%s\t%u\n", what, index_of(device));
+    snprintf(text, size, "%s", reply);
+    return status;
+}
+
+int nvmlInitWithFlags(unsigned flags) {
+    char accepted;
+    if (session < 0) {
+        if ((session = connect_to_driver()) < 0) return DRIVER_NOT_LOADED;
+        dprintf(session, "open\t%d\n", getpid());
+        if (read(session, &accepted, 1) != 1) return DRIVER_NOT_LOADED;
+    }
+    users++;
+    return SUCCESS;
+}
+
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+
+int nvmlShutdown(void) {
+    if (session < 0) return UNINITIALIZED;
+    if (--users == 0) close(session), session = -1;
+    return SUCCESS;
+}
+
+const char *nvmlErrorString(int status) { return "Simulated driver error"; }
+
+int nvmlDeviceGetCount_v2(unsigned *count) {
+    char reply[REPLY_SIZE];
+    int status = ask(reply, "count\n");
+    *count = atoi(reply);
+    return status;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, device_t *device) {
+    char reply[REPLY_SIZE];
+    *device = device_at(index);
+    return ask(reply, "present\t%u\n", index);
+}
+
+int nvmlDeviceGetName(device_t device, char *name, unsigned size) { return ask_text("name", device, name, size); }
+int nvmlDeviceGetUUID(device_t device, char *uuid, unsigned size) { return ask_text("uuid", device, uuid, size); }
+
+int nvmlDeviceGetMinorNumber(device_t device, unsigned *minor) {
+    char reply[REPLY_SIZE];
+    int status = ask_text("minor", device, reply, sizeof reply);
+    *minor = atoi(reply);
+    return status;
+}
+
+int nvmlDeviceGetRemappedRows(device_t device, unsigned *corrected, unsigned *uncorrected, unsigned *pending,
+                              unsigned *failed) {
+    char reply[REPLY_SIZE];
+    int status = ask_text("rows", device, reply, sizeof reply);
+    sscanf(reply, "%u %u %u %u", corrected, uncorrected, pending, failed);
+    return status;
+}
+
+/* As on Ampere and later, which remap rows instead. */
+int nvmlDeviceGetRetiredPagesPendingStatus(device_t device, int *pending) { return NOT_SUPPORTED; }
+
+int nvmlDeviceGetTotalEccErrors(device_t device, int uncorrected, int counter, unsigned long long *count) {
+    char reply[REPLY_SIZE];
+    unsigned long long counts[2] = {0, 0};
+    int status = ask_text("ecc", device, reply, sizeof reply);
+    sscanf(reply, "%llu %llu", &counts[0], &counts[1]);
+    *count = counts[uncorrected != 0];
+    return status;
+}
+
+int nvmlDeviceGetSupportedEventTypes(device_t device, unsigned long long *types) {
+    *types = SUPPORTED_EVENTS;
+    return SUCCESS;
+}
+
+/* A process has one event set. */
+int nvmlEventSetCreate(void **set) {
+    *set = &session;
+    return SUCCESS;
+}
+
+int nvmlEventSetFree(void *set) { return SUCCESS; }
+
+int nvmlDeviceRegisterEvents(device_t device, unsigned long long types, void *set) {
+    char reply[REPLY_SIZE];
+    if (types & ~(unsigned long long)SUPPORTED_EVENTS) return NOT_SUPPORTED;
+    return ask(reply, "register\t%d\t%u\t%llu\n", getpid(), index_of(device), types);
+}
+
+int nvmlEventSetWait_v2(void *set, event_t *event, unsigned milliseconds) {
+    char reply[REPLY_SIZE];
+    unsigned index = 0;
+    int status = ask(reply, "wait\t%d\t%u\n", getpid(), milliseconds);
+    sscanf(reply, "%u %llu %llu", &index, &event->type, &event->data);
+    event->device = device_at(index);
+    event->gpu_instance = event->compute_instance = UINT32_MAX;
+    return status;
+}

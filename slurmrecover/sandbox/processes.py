@@ -1,0 +1,49 @@
+"""Which of the sandbox's processes belong to a job, and which of those count as using a GPU."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+# These start or serve the real work, and would hold no CUDA context.
+_PLUMBING = {"bash", "dash", "sh", "zsh", "slurm_script", "srun", "scontrol", "squeue", "nvidia-smi"}
+_OUR_TOOLS = {b"slurmrecover", b"slurmrecover.keeper"}
+
+
+@dataclass(frozen=True)
+class JobProcess:
+    pid: int
+    job: str
+    gpus: frozenset[int]
+
+
+def job_processes(node: str) -> Iterator[JobProcess]:
+    for entry in Path("/proc").glob("[0-9]*"):
+        try:
+            pairs = (entry / "environ").read_bytes().decode(errors="replace").split("\0")
+            environment = dict(pair.partition("=")[::2] for pair in pairs)
+            # Hooks have the job's variables too, but no task.
+            if environment.get("SLURMD_NODENAME") == node and "SLURM_TASK_PID" in environment:
+                gpus = _gpus(environment) if _does_real_work(entry) else frozenset()
+                yield JobProcess(int(entry.name), environment.get("SLURM_JOB_ID", ""), gpus)
+        except OSError:
+            continue
+
+
+def _does_real_work(entry: Path) -> bool:
+    words = (entry / "cmdline").read_bytes().split(b"\0")
+    is_our_tool = any(os.path.basename(word) in _OUR_TOOLS for word in words[:4])
+    return (entry / "comm").read_text().strip() not in _PLUMBING and not is_our_tool
+
+
+def _gpus(environment: dict[str, str]) -> frozenset[int]:
+    listed = environment.get("SLURM_STEP_GPUS" if "SLURM_STEP_ID" in environment else "SLURM_JOB_GPUS", "")
+    return frozenset(int(index) for index in listed.split(",") if index.isdigit())
+
+
+def kill(processes: Iterable[JobProcess]) -> None:
+    for process in list(processes):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGKILL)

@@ -1,0 +1,1 @@
+"""Talking to Slurm, and reading its formats."""

@@ -1,0 +1,159 @@
+"""Reaches Slurm through its commands, which every site has."""
+
+import asyncio
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import AsyncIterator
+
+from slurmrecover import config, subprocesses
+from slurmrecover.core.jobs import Allocation, Capacity, JobRecord, NodeRecord
+from slurmrecover.slurm import parsing
+from slurmrecover.slurm.protocol import TOP_PRIORITY, SlurmError, SlurmUnavailableError
+from slurmrecover.text import printable
+
+_UNAVAILABLE = re.compile(
+    r"unable to contact|timed out|connection refused|zero bytes|communication|standby|try again|munge",
+    re.IGNORECASE,
+)
+# A caller's own defaults for these commands would change what they select and print.
+_USER_DEFAULTS = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_", "SACCT_", "SALLOC_", "SLURM_CLUSTERS")
+
+
+class SlurmCommands:
+    def __init__(self, settings: config.Slurm) -> None:
+        if not (scontrol := shutil.which("scontrol", path=settings.bin)):
+            where = f"in {settings.bin}" if settings.bin else "on PATH"
+            raise SlurmError(f"Slurm's scontrol is not {where}; install Slurm, or set slurm.bin in the config.")
+        self._folder = os.path.dirname(scontrol)
+        self._timeout = settings.timeout
+        self._environment = {key: value for key, value in os.environ.items() if not key.startswith(_USER_DEFAULTS)}
+        self._environment |= {"SLURM_TIME_FORMAT": "%s"} | ({"SLURM_CONF": settings.conf} if settings.conf else {})
+
+    async def _run(self, program: str, *arguments: str, tolerate: str | None = None) -> subprocesses.Completed:
+        command = [os.path.join(self._folder, program), *arguments]
+        try:
+            done = await subprocesses.run(command, self._timeout, self._environment)
+        except asyncio.TimeoutError:
+            raise SlurmUnavailableError(f"Slurm did not answer {program} within {self._timeout:g} s.") from None
+        except OSError as error:
+            raise SlurmError(f"{command[0]} cannot be run: {error.strerror}.") from None
+        said = printable(" ".join((done.errors or done.output).split()), 300)
+        if done.status == 0 or (tolerate and re.search(tolerate, said)):
+            return done
+        kind = SlurmUnavailableError if _UNAVAILABLE.search(done.errors) else SlurmError
+        raise kind(f"{program} said: {said.rstrip('.')}.")
+
+    async def _update(self, *settings: str, tolerate: str | None = None) -> None:
+        await self._run("scontrol", "update", *settings, tolerate=tolerate)
+
+    async def _jobs(self, *selection: str) -> list[JobRecord]:
+        table = parsing.Table(parsing.JOB_FIELDS)
+        done = await self._run("squeue", "--noheader", "--all", table.option, *selection, tolerate="Invalid job id")
+        return [parsing.job_record(row) for row in table.rows(done.output)]
+
+    async def node(self, name: str) -> NodeRecord:
+        shown = await self._run("scontrol", "show", "node", name, tolerate="not found")
+        if not (record := parsing.node_record(shown.output)):
+            raise SlurmError(f"Slurm knows no node {name}; set slurm.node in the config to this node's NodeName.")
+        return record
+
+    async def drain(self, name: str, reason: str) -> None:
+        await self._update(f"NodeName={name}", "State=DRAIN", f"Reason={reason}")
+
+    async def resume(self, name: str) -> None:
+        await self._update(f"NodeName={name}", "State=RESUME")
+
+    async def capacity(self, partition: str) -> list[Capacity]:
+        table = parsing.Table(parsing.NODE_FIELDS)
+        done = await self._run("sinfo", "--noheader", "--Node", f"--partition={partition}", table.option)
+        return [parsing.capacity(row) for row in table.rows(done.output)]
+
+    async def job(self, name: int | str) -> JobRecord | None:
+        jobs = await self._jobs("--states=all", f"--jobs={name}")
+        return next((job for job in jobs if str(name) in (str(job.id), job.target)), None)
+
+    async def archived_admin_comment(self, name: str) -> str | None:
+        with contextlib.suppress(SlurmError):
+            options = ("--allocations", "--noheader", "--parsable2", "--format=AdminComment")
+            return (await self._run("sacct", f"--jobs={name}", *options)).output or None
+        return None
+
+    async def jobs_on(self, node: str) -> list[JobRecord]:
+        return [job for job in await self._jobs(f"--nodelist={node}") if job.running or job.completing]
+
+    async def allocation(self, job: JobRecord, node: str) -> Allocation | None:
+        shown = await self._run("scontrol", "--details", "show", "job", job.target, tolerate="Invalid job id")
+        return parsing.allocation(shown.output, job, node)
+
+    async def steps(self, job: JobRecord) -> list[str]:
+        options = ("--noheader", "--all", "--steps", f"--jobs={job.target}", "--format=%i")
+        done = await self._run("squeue", *options, tolerate="Invalid job id")
+        return [step for step in done.output.split() if re.fullmatch(rf"{job.target}\.[0-9]+", step)]
+
+    async def local_pids(self, job: JobRecord, node: str) -> list[int]:
+        done = await self._run("scontrol", "listpids", str(job.id), node, tolerate="does not exist")
+        return [int(pid) for pid in re.findall(r"^([0-9]+) ", done.output, re.MULTILINE)]
+
+    async def signal(self, job: JobRecord, name: str, batch_shell: bool) -> None:
+        await self._run("scancel", f"--signal={name}", *(["--batch"] if batch_shell else []), job.target)
+
+    async def kill_steps(self, steps: list[str]) -> None:
+        if steps:
+            await self._run("scancel", "--signal=KILL", *steps, tolerate="Invalid job id|already")
+
+    async def requeue(self, job: JobRecord, only_if_running: bool) -> None:
+        condition = ["Incomplete"] if only_if_running else []
+        await self._run("scontrol", "requeue", *condition, job.target, tolerate="pending execution")
+
+    async def set_admin_comment(self, job: JobRecord, text: str) -> None:
+        await self._update(f"JobId={job.target}", f"AdminComment={text}")
+
+    async def make_eligible(self, job: JobRecord, excluded: list[str] | None, boost: bool, admin_comment: str) -> None:
+        settings = ["StartTime=now", f"AdminComment={admin_comment}"]
+        settings += [] if excluded is None else [f"ExcNodeList={','.join(excluded)}"]
+        settings += [f"Priority={TOP_PRIORITY}"] if boost else []
+        await self._update(f"JobId={job.target}", *settings)
+
+    async def set_excluded(self, job: JobRecord, excluded: list[str]) -> None:
+        await self._update(f"JobId={job.target}", f"ExcNodeList={','.join(excluded)}", tolerate="no longer pending")
+
+    async def restore_priority(self, job: JobRecord, nice: int) -> None:
+        # On a job that is not held, this just has the priority computed afresh.
+        await self._run("scontrol", "release", job.target, tolerate="already finished")
+        if nice > 0:  # the boost erased it; a negative one wraps around on 22.05
+            await self._update(f"JobId={job.target}", f"Nice={nice}", tolerate="already finished")
+
+    async def create_fence(self, name: str, nodes: tuple[str, ...], minutes: int) -> bool:
+        settings = ("StartTime=now", f"Duration={minutes}", "Users=root", "Flags=IGNORE_JOBS,OVERLAP")
+        done = await self._run(
+            "scontrol",
+            "create",
+            f"Reservation={name}",
+            f"Nodes={','.join(nodes)}",
+            *settings,
+            tolerate="Duplicate",
+        )
+        return done.status == 0
+
+    async def extend_fence(self, name: str, minutes: int) -> None:
+        await self._update(f"Reservation={name}", f"EndTime=now+{minutes}minutes", tolerate="invalid")
+
+    async def delete_fence(self, name: str) -> None:
+        await self._run("scontrol", "delete", f"Reservation={name}", tolerate="reservation is invalid")
+
+    @contextlib.asynccontextmanager
+    async def nudge(self, partition: str) -> AsyncIterator[None]:
+        """The end of a job's epilog is the only event at which Slurm schedules without batch_sched_delay."""
+        granted = None
+        with contextlib.suppress(SlurmError):
+            options = ("--no-shell", "--immediate", "--priority=TOP", "--time=1", "--mem=1M", "--chdir=/")
+            done = await self._run("salloc", "--job-name=slurmrecover-nudge", f"--partition={partition}", *options)
+            granted = re.search(r"Granted job allocation ([0-9]+)", done.errors)
+        try:
+            yield
+        finally:
+            if granted:
+                with contextlib.suppress(SlurmError):
+                    await self._run("scancel", granted[1])

@@ -1,0 +1,147 @@
+"""Reads the output of Slurm's commands. Names and comments in it are users' text, and can imitate fields."""
+
+import re
+import secrets
+from collections import Counter
+
+from slurmrecover.core.jobs import Allocation, Capacity, JobRecord, NodeRecord, Resources
+from slurmrecover.slurm.hostlist import expand, numbers
+
+JOB_FIELDS = (
+    *(
+        "JobID",
+        "ArrayJobID",
+        "ArrayTaskID",
+        "State",
+        "Reason",
+        "RestartCnt",
+        "UserID",
+        "Partition",
+        "NodeList",
+    ),
+    *(
+        "Requeue",
+        "BatchFlag",
+        "DerivedEC",
+        "PriorityLong",
+        "Nice",
+        "StartTime",
+        "Name",
+        "Comment",
+        "admin_comment",
+    ),
+)
+NODE_FIELDS = (
+    "NodeList",
+    "StateComplete",
+    "CPUsState",
+    "Memory",
+    "AllocMem",
+    "Gres",
+    "GresUsed",
+    "features_act",
+)
+
+_OUT_OF_SERVICE = {"DOWN", "DRAIN", "FAIL", "REBOOT_REQUESTED", "REBOOT_ISSUED"}
+_USABLE = {"idle", "mixed", "allocated", "completing", "reserved", "planned", "cloud", "dynamic_norm"}
+_GPUS = re.compile(r"(?:^|,)gpu(?::([^:,]*))??:([0-9]+)(?:\(([^)]*)\))?(?=$|,)")
+_SHARE = re.compile(r" +Nodes=(\S+) CPU_IDs=(\S*) Mem=(\d+) GRES=(\S*)")
+
+
+class Table:
+    """Columns for squeue or sinfo, parted by a word that nobody could have put into a comment."""
+
+    def __init__(self, fields: tuple[str, ...]) -> None:
+        self._fields = fields
+        self._separator = f"x{secrets.token_hex(8)}"
+        self.option = "--Format=" + ",".join(f"{field}:0{self._separator}" for field in fields)
+
+    def rows(self, output: str) -> list[dict[str, str]]:
+        cells = ["" if cell == "(null)" else cell for cell in output.split(self._separator)]
+        width = len(self._fields)
+        return [
+            dict(zip(self._fields, [cells[start].strip(), *cells[start + 1 : start + width]], strict=True))
+            for start in range(0, len(cells) - width, width)
+        ]
+
+
+def job_record(row: dict[str, str]) -> JobRecord:
+    is_task = row["ArrayTaskID"].isdigit()
+    return JobRecord(
+        id=int(row["JobID"]),
+        target=f"{row['ArrayJobID']}_{row['ArrayTaskID']}" if is_task else row["JobID"],
+        name=row["Name"],
+        state=row["State"],
+        reason=row["Reason"],
+        restarts=int(row["RestartCnt"]),
+        uid=int(row["UserID"]),
+        partition=row["Partition"],
+        node_list=row["NodeList"],
+        requeueable=row["Requeue"] == "1",
+        batch=row["BatchFlag"] != "0",
+        step_failed=row["DerivedEC"] not in ("0", "0:0"),
+        priority=int(row["PriorityLong"]),
+        nice=int(row["Nice"]),
+        started_wall=float(row["StartTime"]) if row["StartTime"].isdigit() else None,
+        comment=row["Comment"],
+        admin_comment=row["admin_comment"],
+    )
+
+
+def node_record(shown: str) -> NodeRecord | None:
+    """From `scontrol show node`."""
+    if not (state := _field(shown, "State")):
+        return None
+    reason = re.search(r"^ +Reason=(.*?)(?: \[\S+@\S+\])?$", shown, re.MULTILINE)
+    return NodeRecord(
+        out_of_service=not _OUT_OF_SERVICE.isdisjoint(re.findall(r"[A-Z_]+", state)),
+        reason=reason[1] if reason else "",
+        partitions=tuple(_field(shown, "Partitions").split(",")),
+    )
+
+
+def capacity(row: dict[str, str]) -> Capacity:
+    flags = set(row["StateComplete"].split("+"))
+    allocated, idle, _, _ = map(int, row["CPUsState"].split("/"))
+    gpus = _count_gpus(row["Gres"]) - _count_gpus(row["GresUsed"])
+    return Capacity(
+        name=row["NodeList"],
+        usable=flags <= _USABLE,
+        reserved="reserved" in flags,
+        empty=allocated == 0,
+        free=Resources(idle, int(row["Memory"]) - int(row["AllocMem"]), dict(gpus)),
+        features=frozenset(filter(None, row["features_act"].split(","))),
+    )
+
+
+def allocation(shown: str, job: JobRecord, node: str) -> Allocation | None:
+    """From `scontrol --details show job`. Of a user's texts, only the name comes before what is read here."""
+    start = re.search(rf"^JobId={job.id} [^\n]*?JobName={re.escape(job.name)}\n", shown, re.MULTILINE)
+    facts = shown[start.end() if start else 0 :].partition("\n   Command=")[0]
+    shares = [(expand(nodes), cpus, memory, gres) for nodes, cpus, memory, gres in _SHARE.findall(facts)]
+    for nodes, cpus, memory, gres in shares:
+        if node in nodes:
+            indexes = [int(index) for _, _, listed in _GPUS.findall(gres) for index in numbers(listed)]
+            return Allocation(
+                nodes=tuple(name for share in shares for name in share[0]),
+                gpus=frozenset(indexes) if gres or job.running else None,
+                share=Resources(len(numbers(cpus)), int(memory), dict(_count_gpus(gres))),
+                whole_node=_field(facts, "OverSubscribe") == "NO",
+                has_constraint=bool(_field(facts, "Features")),
+                required=tuple(expand(_field(facts, "ReqNodeList"))),
+                excluded=tuple(expand(_field(facts, "ExcNodeList"))),
+            )
+    return None
+
+
+def _field(shown: str, name: str) -> str:
+    found = re.search(rf"(?:^|\s){name}=(\S*)", shown)
+    return found[1] if found and found[1] != "(null)" else ""
+
+
+def _count_gpus(gres: str) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for kind, count, _ in _GPUS.findall(gres):
+        for name in {"", kind} - {"(null)"}:
+            counts[name] += int(count)
+    return counts

@@ -1,0 +1,12 @@
+"""Text that comes from people and other programs."""
+
+
+def decode(data: bytes, errors: str = "strict") -> str:
+    """Reads a file as editors save it: UTF-8 or UTF-16, and with the hard spaces of a pasted web page."""
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    return data.decode(encoding, errors).replace("\xa0", " ")
+
+
+def printable(text: str, limit: int = 1000) -> str:
+    """One line that cannot drive a terminal."""
+    return "".join(character if character.isprintable() else " " for character in text[:limit]).strip()

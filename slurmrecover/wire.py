@@ -1,0 +1,161 @@
+"""The messages on the daemon's socket: one JSON line each way.
+
+Hooks and job libraries may be older than the daemon, so fields are only ever added, with defaults.
+"""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from slurmrecover.core.faults import Gpu
+from slurmrecover.core.trail import Interruption
+
+VERSION = 1
+DEFAULT_SOCKET = Path("/run/slurmrecover/control.sock")
+MOST_EVENTS = 10_000
+Number = Annotated[int, Meta(ge=0, lt=2**62)]
+
+
+def socket_path() -> Path:
+    return Path(os.environ.get("SLURMRECOVER_SOCKET") or DEFAULT_SOCKET)
+
+
+class Message(Struct, tag_field="op", kw_only=True):
+    version: int = VERSION
+
+
+class Prolog(Message, tag="prolog"):
+    job: int
+    uid: int
+    gpus: frozenset[int]
+    attempt: int
+
+
+class Epilog(Message, tag="epilog"):
+    """Answered twice: at once with a Hold, and again when the node may be released."""
+
+    job: int
+    uid: int
+    gpus: frozenset[int]
+    nodes: int
+    failed: bool
+
+
+class AskKeeper(Message, tag="keeper"):
+    job: int
+
+
+class Poll(Message, tag="poll"):
+    job: int
+    for_snapshot: bool = False
+
+
+class Report(Message, tag="report"):
+    job: int
+    acknowledged: bool = False
+    resumed_step: Number | None = None
+
+
+class AskHistory(Message, tag="history"):
+    job: Number
+
+
+class AskStatus(Message, tag="status"):
+    pass
+
+
+class AskEvents(Message, tag="events"):
+    after: Number = 0
+    limit: Annotated[int, Meta(ge=1, le=MOST_EVENTS)] = 100
+
+
+class SetPause(Message, tag="pause"):
+    paused: bool
+
+
+Request = Prolog | Epilog | AskKeeper | Poll | Report | AskHistory | AskStatus | AskEvents | SetPause
+
+
+class Done(Struct):
+    pass
+
+
+class Hold(Struct):
+    seconds: float
+
+
+class KeeperAddress(Struct):
+    name: str  # relative to the folder of the daemon's socket, which a container may mount anywhere
+    poison_margin: float
+
+
+class Notice(Struct, frozen=True):
+    """A request to save and stop. Times are seconds since the epoch."""
+
+    reason: str
+    deadline: float
+    suspect_since: float | None  # if set, what was computed from then on may be wrong: do not save it
+
+
+class PollReply(Struct):
+    notice: Notice | None = None
+    poisoned: bool = False
+
+
+class History(Struct):
+    interruptions: list[Interruption]
+
+
+class Source(Struct):
+    name: str
+    watching: bool
+    detail: str
+
+
+class GpuStatus(Struct):
+    gpu: Gpu
+    condition: str
+    jobs: list[int]
+
+
+class IncidentStatus(Struct):
+    id: int
+    summary: str
+    codes: tuple[str, ...]
+    phase: str
+    at: float
+    verdict: str
+
+
+class RecoveryStatus(Struct):
+    job: int
+    incident: int
+    phase: str
+
+
+class Status(Struct):
+    node: str
+    mode: str
+    sources: list[Source]
+    gpus: list[GpuStatus]
+    incidents: list[IncidentStatus]
+    recoveries: list[RecoveryStatus]
+
+
+class JournalEvent(Struct):
+    id: int
+    at: float
+    kind: str
+    text: str
+    incident: int | None
+    job: int | None
+
+
+class Events(Struct):
+    events: list[JournalEvent]
+
+
+class Refusal(Struct):
+    error: str = ""
