@@ -175,7 +175,10 @@ class _Checker:
                 value = parse_duration(node.value if isinstance(node.value, str) else "...")
             else:
                 value = yaml.SafeLoader("").construct_document(node)
-            return msgspec.to_builtins(msgspec.convert(value, kind))
+            checked = msgspec.convert(value, kind)
+            if isinstance(checked, tuple) and (repeated := [each for each in checked if checked.count(each) > 1]):
+                raise ValueError(f"it lists {repeated[0]} twice")
+            return msgspec.to_builtins(checked)
         except (ValueError, yaml.YAMLError, msgspec.ValidationError) as error:
             self._report(node, f"{key!r}: {_advice(info, node, error)}")
             return None

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from slurmrecover.core import recovery, repair
 from slurmrecover.core.faults import Culprit, Fault, gpu_name
 from slurmrecover.core.jobs import JobRecord
@@ -118,7 +120,9 @@ def on_survey(state: NodeState, incident: Incident, occupants: tuple[Occupant, .
             job.hit = True
             if job.suspect_since is None and any(each.diagnosis.taints for each in incident.faults):
                 job.suspect_since = incident.cause.at - state.policy.poison_margin
-            yield from recovery.begin(state, incident, job, occupant, now)
+            # A requeue raises the count at once, but the run that was hit is still the one that is ending here.
+            run = record if job.attempt is None else replace(record, restarts=job.attempt)
+            yield from recovery.begin(state, incident, job, replace(occupant, record=run), now)
     if not found:
         yield Note("node", f"No job was using {incident.gpu_name}.", incident=incident.id)
 

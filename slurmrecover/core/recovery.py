@@ -85,6 +85,7 @@ TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
     Phase.STARTING: {
         Outcome.DONE:        (Phase.FINISHING, "Job {job} is running again on {detail}."),
         Outcome.GONE:        (Phase.FINISHING, _LEFT),
+        Outcome.ALREADY:     (Phase.FINISHING, "Job {job} has run again."),
         Outcome.TIMEOUT:     (Phase.FINISHING, "Job {job} is requeued and waits for nodes."),
         None:                (Phase.FINISHING, _LEFT_TO_SLURM),
     },
@@ -198,7 +199,7 @@ def _judge(state: NodeState, recovery: Recovery, outcome: Outcome) -> Outcome:
         case Phase.PLACING | Phase.HOLDING, Outcome.SPARE:
             recovery.exclude_node = True
         case Phase.PLACING, Outcome.NO_ROOM if recovery.fenced:
-            if repair.expects_cure(state.incident_by_id(recovery.incident)):
+            if repair.expects_return(state, recovery.incident):
                 return Outcome.REPAIR_EXPECTED
     return outcome
 

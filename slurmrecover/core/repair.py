@@ -81,8 +81,14 @@ def is_active(incident: Incident) -> bool:
     return incident.phase in TABLE
 
 
-def expects_cure(incident: Incident | None) -> bool:
-    return incident is not None and not incident.verdict and incident.phase is not Phase.WITHHELD
+def expects_return(state: NodeState, incident_id: int) -> bool:
+    """Whether the node should come back by itself, which makes it worth a job's wait."""
+    return not any(
+        (incident.verdict and incident.phase is not Phase.CLOSED)
+        or (incident.phase is Phase.WITHHELD and incident.drained_at is not None)
+        or (incident.id == incident_id and incident.drained_by_others)
+        for incident in state.incidents.values()
+    )
 
 
 def verdict_from_faults(incident: Incident) -> str:
@@ -128,9 +134,11 @@ def advance(state: NodeState, incident: Incident, result: Result, now: float) ->
 def _judge(state: NodeState, incident: Incident, result: Result, now: float) -> tuple[Outcome, str]:
     match incident.phase, result.outcome, result.reading:
         case Phase.DRAINING, Outcome.DONE | Outcome.ALREADY | Outcome.FOREIGN, _:
-            incident.drained_at = now
+            incident.drained_at, incident.drained_by_others = now, result.outcome is Outcome.FOREIGN
             if result.outcome is Outcome.DONE:
                 _forget_overruled_verdicts(state, incident)
+        case Phase.RESUMING, Outcome.FOREIGN, _:
+            incident.drained_by_others = True
         case Phase.SURVEYING, _, _:
             return _judge_need(incident), result.detail
         case Phase.INSPECTING, Outcome.DONE, reading if reading:

@@ -59,6 +59,7 @@ class Incident(Struct):
     phase: RepairPhase = RepairPhase.CLOSED
     withheld_in: RepairPhase = RepairPhase.DRAINING
     drained_at: float | None = None
+    drained_by_others: bool = False
     before: Reading | None = None
     reset_at: float | None = None
     verdict: str = ""  # why the node must stay out

@@ -147,13 +147,16 @@ def _on_pause(state: NodeState, paused: bool) -> Iterator[Action]:
     if paused != state.paused:
         yield Note("daemon", "Paused." if paused else "No longer paused.")
     state.paused = paused
+    if paused:
+        return
+    for job in state.jobs.values():
+        job.hit = job.hit and bool(state.recoveries_of(job.id))
     for incident in state.incidents.values():
-        if not paused and incident.phase is RepairPhase.WITHHELD:
+        if incident.phase is RepairPhase.WITHHELD:
             yield from repair.enter(incident, incident.withheld_in)
 
 
 def _end_hopeless_holds(state: NodeState, now: float) -> Iterator[Action]:
     for each in list(state.recoveries.values()):
-        incident = state.incident_by_id(each.incident)
-        if each.phase is RecoveryPhase.HOLDING and incident and not repair.expects_cure(incident):
+        if each.phase is RecoveryPhase.HOLDING and not repair.expects_return(state, each.incident):
             yield from recovery.advance(state, each, Result(Outcome.NO_ROOM), now)

@@ -162,6 +162,8 @@ class RecoveryActions:
     async def _await_start(self, action: RecoveryAction) -> Result:
         recovery = action.recovery
         async for job in self._watch(replace(recovery, fenced=False), self._settings.start_timeout):
+            if job and _has_moved_on(recovery, job):
+                return Result(Outcome.ALREADY)
             if job and job.node_list and not _waits(job):
                 return Result(Outcome.DONE, job.node_list)
             if job is None or not _waits(job):
@@ -177,7 +179,9 @@ class RecoveryActions:
             return Result(Outcome.GONE)
         if job.priority == TOP_PRIORITY and recovery.record.priority != TOP_PRIORITY:
             await self._slurm.restore_priority(job, recovery.record.nice)
-        if job.pending and recovery.exclude_node:  # the spare was lost; the drain keeps the job off a bad node
+        if (
+            job.pending and recovery.exclude_node and not _has_moved_on(recovery, job)
+        ):  # the spare was lost; the drain keeps the job off a bad node
             await self._slurm.set_excluded(job, _owners_exclusions(recovery))
         await self._slurm.set_admin_comment(job, with_entry(job.admin_comment, action.story))
         return Result(Outcome.DONE)
@@ -225,6 +229,11 @@ def _fence_name(recovery: Recovery) -> str:
 
 def _fate(recovery: Recovery, job: JobRecord | None) -> Fate:
     return fate(job, recovery.record.restarts, recovery.told_to_stop)
+
+
+def _has_moved_on(recovery: Recovery, job: JobRecord) -> bool:
+    """It ran again, and has been requeued since by something else."""
+    return job.restarts > recovery.record.restarts + 1
 
 
 def _waits(job: JobRecord) -> bool:

@@ -29,7 +29,7 @@ _INIT = "slurmrecover.sandbox.init"
 _OUR_FOLDERS = ("bin", "lib", "dev", "log", "state", "nodes")
 _OUR_FILES = (
     *("plugins", "munge.key", "slurm.conf", "cgroup.conf", "gres.conf", "hosts", "init.pid", "control.sock"),
-    "plan.json",
+    "sandbox.json",
 )
 _Reply = TypeVar("_Reply")
 
@@ -41,18 +41,22 @@ class Sandbox:
     @cached_property
     def plan(self) -> Plan:
         try:
-            return msgspec.json.decode((self.folder / "plan.json").read_bytes(), type=Plan)
+            return msgspec.json.decode((self.folder / "sandbox.json").read_bytes(), type=Plan)
         except (OSError, msgspec.DecodeError):
             raise self._not_running() from None
 
     def up(self, plan: Plan) -> None:
         msgspec.convert(plan.settings, config.Config)
-        programs = find_programs()
-        self._clear_folder()
         self.plan = plan
-        (self.folder / "plan.json").write_bytes(msgspec.json.encode(plan))
-        with _files_readable_by_all():
-            lay_out(self.folder, plan, programs)
+        try:
+            self._clear_folder()
+            with _files_readable_by_all():
+                lay_out(self.folder, plan, find_programs())
+        except OSError as error:
+            raise SlurmRecoverError(
+                f"Cannot make a sandbox ({error.filename or self.folder}: {error.strerror}); "
+                "choose a local folder that you can write."
+            ) from None
         with (self.folder / "log/init.out").open("wb") as log:
             command = [sys.executable, "-m", _INIT, str(self.folder)]
             launch = subprocess.run(
@@ -90,10 +94,10 @@ class Sandbox:
 
     def enter(self, node: str, command: list[str]) -> int:
         """Moves this process into the sandbox for good. To come back, use `run`."""
-        namespaces = self._ask(requests.AskReady(), dict[str, list[int]])[self._node(node)]
+        place = self._ask(requests.AskPlaces(), dict[str, list[int]])[self._node(node)]
         if (pid := self._init_pid()) is None:
             raise self._not_running()
-        return run_inside(pid, namespaces, command)
+        return run_inside(pid, place, command)
 
     def run(self, *command: str | Path, node: str = "n1", cwd: Path | None = None) -> subprocess.CompletedProcess[str]:
         entering = [
@@ -170,7 +174,7 @@ class Sandbox:
             raise SlurmRecoverError("A sandbox has a /run of its own, so choose a folder outside /run.")
         self.folder.mkdir(parents=True, exist_ok=True)
         found = [name for name in (*_OUR_FOLDERS, *_OUR_FILES) if os.path.lexists(self.folder / name)]
-        if found and not {"plan.json", "lib"} <= set(found):
+        if found and "sandbox.json" not in found:
             raise SlurmRecoverError(f"{self.folder / found[0]} is in the sandbox's way; choose an empty folder.")
         for name in found:
             (shutil.rmtree if name in _OUR_FOLDERS else os.unlink)(self.folder / name)

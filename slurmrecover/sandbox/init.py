@@ -10,7 +10,6 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -29,7 +28,7 @@ class Cluster:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._environment = environment_inside(dict(os.environ))
-        self._namespaces = {node: _make_node(node) for node in plan.node_names}
+        self._places = {node: _make_node(node) for node in plan.node_names}
         self._drivers = {
             node: Driver(node, plan.gpus, INSIDE / "nodes" / node / "hardware", plan.reset_seconds)
             for node in plan.node_names
@@ -59,7 +58,7 @@ class Cluster:
         await server.serve_forever()
 
     def _start(self, *command: str, node: str | None = None) -> int:
-        enter: Callable[[], None] | None = partial(_enter, self._namespaces[node]) if node else None
+        enter = partial(namespaces.go_to, self._places[node]) if node else None
         name = f"{command[0]}-{node}" if node else command[0]
         with (INSIDE / f"log/{name}.out").open("ab") as log:
             child = subprocess.Popen(command, env=self._environment, stdout=log, stderr=log, preexec_fn=enter)
@@ -99,8 +98,8 @@ class Cluster:
                 os.kill(self._daemons[node], number)
             case requests.StartDaemon(node):
                 self._start_daemon(node)
-            case requests.AskReady():
-                return self._namespaces
+            case requests.AskPlaces():
+                return self._places
         return None
 
 
@@ -109,24 +108,15 @@ async def _appearance(path: Path) -> None:
         await asyncio.sleep(0.01)
 
 
-def _enter(descriptors: list[int]) -> None:
-    for descriptor in descriptors:
-        namespaces.join(descriptor)
-
-
-def _current_namespaces() -> list[int]:
-    return [os.open(f"/proc/self/ns/{kind}", os.O_RDONLY) for kind in ("uts", "mnt")]
-
-
 def _make_node(name: str) -> list[int]:
     """A node has its own host name, daemon socket and hardware, at the paths that a real one has them."""
-    cluster = _current_namespaces()
+    cluster = namespaces.current_place()
     namespaces.unshare(namespaces.MOUNT | namespaces.HOSTNAME)
     socket.sethostname(name)
     namespaces.bind(INSIDE / "nodes" / name / "run", wire.DEFAULT_SOCKET.parent)
     namespaces.bind(INSIDE / "nodes" / name / "hardware", HARDWARE)
-    node = _current_namespaces()
-    _enter(cluster)
+    node = namespaces.current_place()
+    namespaces.go_to(cluster)
     for descriptor in cluster:
         os.close(descriptor)
     return node
@@ -153,7 +143,7 @@ def _overlay_hosts() -> None:
 
 
 def main(folder: Path) -> None:
-    plan = msgspec.json.decode((folder / "plan.json").read_bytes(), type=Plan)
+    plan = msgspec.json.decode((folder / "sandbox.json").read_bytes(), type=Plan)
     namespaces.isolate()
     if pid := os.fork():
         (folder / "init.pid").write_text(str(pid))

@@ -49,6 +49,7 @@ def environment_inside(outside: dict[str, str]) -> dict[str, str]:
 
 
 def lay_out(folder: Path, plan: Plan, programs: Programs) -> None:
+    (folder / "sandbox.json").write_bytes(msgspec.json.encode(plan))
     for name in ("bin", "lib/nvml", "dev", "log", "state"):
         (folder / name).mkdir(parents=True)
     _build_nvml(folder / "lib/nvml/libnvidia-ml.so.1")

@@ -5,6 +5,7 @@ import fcntl
 import os
 import socket
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 
 from slurmrecover.errors import SlurmRecoverError
@@ -30,6 +31,20 @@ def join(descriptor: int) -> None:
     _check(_libc.setns(descriptor, 0), "setns")
 
 
+def current_place() -> list[int]:
+    """Descriptors of this process's host name, mounts and root folder."""
+    return [os.open(path, os.O_RDONLY) for path in ("/proc/self/ns/uts", "/proc/self/ns/mnt", "/")]
+
+
+def go_to(place: Sequence[int]) -> None:
+    hostname, mounts, root = place
+    join(hostname)
+    join(mounts)
+    # Joining moves to the top of the mounts, which is not our root if we were started in a chroot.
+    os.fchdir(root)
+    os.chroot(".")
+
+
 def mount(source: str | Path, target: str | Path, kind: str = "", flags: int = 0, options: str = "") -> None:
     arguments = (os.fsencode(source), os.fsencode(target), kind.encode(), ctypes.c_ulong(flags))
     _check(_libc.mount(*arguments, options.encode()), f"mount {target}")
@@ -49,7 +64,10 @@ def isolate() -> None:
             Path("/proc/self/setgroups").write_text("deny")
             Path("/proc/self/uid_map").write_text(f"{uid} {uid} 1")
             Path("/proc/self/gid_map").write_text(f"{gid} {gid} 1")
+        place = current_place()
+        join(place[1])  # only a mount's top can be made private, and a chroot's root may be none
         mount("none", "/", flags=_MS_REC | _MS_PRIVATE)
+        go_to(place)
     except OSError as error:
         raise SlurmRecoverError(_refusal(uid, error)) from None
     _start_loopback()

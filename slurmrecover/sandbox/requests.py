@@ -24,8 +24,8 @@ class StartDaemon(msgspec.Struct, tag=True):
     node: str
 
 
-class AskReady(msgspec.Struct, tag=True):
-    """Answered with the descriptors, in the first process, of each node's namespaces."""
+class AskPlaces(msgspec.Struct, tag=True):
+    """Answered with the descriptors, in the first process, of each node's namespaces and root."""
 
 
-Request = Inject | ListGpus | SignalDaemon | StartDaemon | AskReady
+Request = Inject | ListGpus | SignalDaemon | StartDaemon | AskPlaces

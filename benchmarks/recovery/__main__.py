@@ -1,0 +1,135 @@
+"""Time from a GPU fault until the job's tasks run again, with slurmrecover and with plain `scontrol requeue`."""
+
+import argparse
+import json
+import random
+import re
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from pathlib import Path
+
+from slurmrecover import wire
+from slurmrecover.sandbox.cluster import Sandbox
+from slurmrecover.sandbox.faults import FAULTS
+from slurmrecover.sandbox.layout import Plan
+
+TUNED = (
+    "AuthInfo=socket=/run/munge/socket,cred_expire=5",
+    "SchedulerParameters=sched_interval=1,batch_sched_delay=0,sched_min_interval=0",
+)
+# Each task notes the time and its node before anything else.
+TASK = "echo $(date +%s.%N) $SLURMD_NODENAME $SLURM_STEP_GPUS >> run-${SLURM_RESTART_COUNT:-0}"
+SCRIPT = f"srun sh -c '{TASK}; exec {sys.executable} {Path(__file__).resolve().with_name('task.py')}'"
+
+
+def tasks_of_run(sandbox, run):
+    """Waits for both tasks. A job that is lost never has them, which ends the benchmark."""
+    path, deadline = sandbox.folder / f"run-{run}", time.monotonic() + 300
+    while not path.exists() or path.read_text().count("\n") < 2:
+        if time.monotonic() > deadline:
+            raise SystemExit(f"The job was lost at fault {run}:\n{sandbox.output('scontrol', 'show', 'job')}")
+        time.sleep(0.1)
+    return [line.split() for line in path.read_text().splitlines()]
+
+
+def submit(sandbox):
+    job = sandbox.output("sbatch", "--parsable", "--requeue", "--nodes=2", "--gres=gpu:4", "--wrap", SCRIPT)
+    tasks_of_run(sandbox, 0)
+    return job
+
+
+def break_a_gpu(sandbox, run, moments):
+    _, node, gpus = moments.choice(tasks_of_run(sandbox, run))
+    return node, sandbox.fault(node, int(moments.choice(gpus.split(","))), FAULTS["contained-ecc"])
+
+
+def restart_time(sandbox, run, faulted_at):
+    return max(float(started) for started, *_ in tasks_of_run(sandbox, run + 1)) - faulted_at
+
+
+def stock(sandbox, faults, moments, spread):
+    """As if a person requeued the job the instant that it was hit, and nobody wanted its nodes."""
+    job, times = submit(sandbox), []
+    for run in range(faults):
+        time.sleep(moments.uniform(4, spread))
+        _, faulted_at = break_a_gpu(sandbox, run, moments)
+        sandbox.output("scontrol", "requeue", job)
+        times.append({"total": restart_time(sandbox, run, faulted_at)})
+    return times
+
+
+def recovered(sandbox, faults, moments):
+    job, times = submit(sandbox), []
+    rival = sandbox.output("sbatch", "--parsable", "--nodes=3", "--gres=gpu:4", "--wrap", "sleep 9999")
+    for run in range(faults):
+        # At least batch_sched_delay after the last pass, so that one recovery does not set the next one's phase.
+        time.sleep(moments.uniform(4, 10))
+        node, faulted_at = break_a_gpu(sandbox, run, moments)
+        total = restart_time(sandbox, run, faulted_at)
+        while (status := sandbox.ask_daemon(node, wire.AskStatus(), wire.Status)).recoveries or status.incidents:
+            time.sleep(0.2)
+        explained = json.loads(sandbox.output("slurmrecover", "explain", "--json", job))
+        drain = next(moment for moment in drain_times(sandbox) if moment > faulted_at) - faulted_at
+        times.append({"total": total, "line to drain call": drain, **explained["interruptions"][-1]["phases"]})
+    record = sandbox.output("squeue", "--noheader", f"--jobs={job},{rival}", "--sort=i", "-OState,RestartCnt").split()
+    if record != ["RUNNING", str(faults), "PENDING", "0"]:
+        raise SystemExit(f"Expected one restart a fault and a rival still waiting, but Slurm says {record}")
+    return times
+
+
+def drain_times(sandbox):
+    """By the controller's own log, so they include the call's way there."""
+    log = (sandbox.folder / "log/slurmctld.log").read_text()
+    return [datetime.fromisoformat(at).timestamp() for at in re.findall(r"\[(\S+)\] .* state set to DRAIN", log)]
+
+
+def in_sandbox(measure, slurm_conf, settings, *arguments):
+    with (
+        tempfile.TemporaryDirectory(prefix="slurmrecover-benchmark-") as folder,
+        Sandbox(Path(folder)).running(Plan(slurm_conf=slurm_conf, settings=settings)) as sandbox,
+    ):
+        return measure(sandbox, *arguments)
+
+
+def report(name, times, baseline=None):
+    totals = [each["total"] for each in times]
+    factor = (
+        f", {statistics.median(each['total'] for each in baseline) / statistics.median(totals):.1f}x"
+        if baseline
+        else ""
+    )
+    print(f"\n{name}: {len(times)} faults{factor}\n  {'seconds':<20}{'median':>9}{'least':>9}{'most':>9}")
+    for phase in dict.fromkeys(phase for each in times for phase in each):
+        values = [each.get(phase, 0.0) for each in times]
+        print(f"  {phase:<20}{statistics.median(values):9.3f}{min(values):9.3f}{max(values):9.3f}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=20)
+    parser.add_argument("--stock-runs", type=int, default=7)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+
+    def moments(lane):
+        return random.Random(f"{args.seed}-{lane}")
+
+    observing = {"mode": "observe"}
+    with ThreadPoolExecutor(args.stock_runs) as pool:
+        # Spread over 60 s, which is the period of the scheduler pass that a stock requeue waits for.
+        lanes = pool.map(lambda lane: in_sandbox(stock, (), observing, 1, moments(lane), 64), range(args.stock_runs))
+        plain = [each for lane in lanes for each in lane]
+    report("Default Slurm, scontrol requeue", plain)
+    report("Default Slurm, slurmrecover", in_sandbox(recovered, (), {}, args.faults, moments("ours")), plain)
+    nudging = in_sandbox(recovered, (), {"slurm": {"nudge": True}}, args.faults, moments("nudge"))
+    report("Default Slurm, slurmrecover with slurm.nudge", nudging, plain)
+    tuned = in_sandbox(stock, TUNED, observing, args.stock_runs, moments("tuned"), 10)
+    report("Tuned Slurm, scontrol requeue", tuned)
+    report("Tuned Slurm, slurmrecover", in_sandbox(recovered, TUNED, {}, args.faults, moments("both")), tuned)
+
+
+main()

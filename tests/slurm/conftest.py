@@ -1,0 +1,30 @@
+import contextlib
+
+import pytest
+from cluster import Cluster
+
+from slurmrecover.sandbox.layout import Plan
+
+
+@pytest.fixture
+def make_cluster(tmp_path):
+    with contextlib.ExitStack() as running:
+        made = []
+
+        def make(nodes=3, reset_seconds=0.2, slurm_conf=(), **settings):
+            made.append(Cluster(tmp_path / f"sandbox{len(made)}"))
+            # Only to save time: the tests of the default timers are those of DDP and of the demo.
+            quick = ("SchedulerParameters=batch_sched_delay=0",) if slurm_conf == () else tuple(slurm_conf or ())
+            return running.enter_context(made[-1].running(Plan(nodes, 4, reset_seconds, quick, settings)))
+
+        yield make
+    for cluster in made:
+        for log in sorted([*cluster.folder.glob("log/slurmrecover-*.out"), *cluster.folder.glob("*.out")]):
+            print(f"--- {log.name}\n{log.read_text()[-6000:]}")
+        for log in cluster.folder.glob("log/slurmrecover-*.out"):
+            assert "Traceback" not in log.read_text()
+
+
+@pytest.fixture
+def cluster(make_cluster):
+    return make_cluster()

@@ -1,0 +1,155 @@
+"""Modes, and a daemon that is down, restarted or killed."""
+
+import re
+import signal
+import time
+
+import pytest
+from cluster import JOBS, wait_for
+
+
+def last_step(cluster, job):
+    return [int(step) for step in re.findall(r"step (\d+) begins", cluster.read(f"{job}.out"))][-1]
+
+
+def test_observe_mode_changes_nothing_but_still_keeps_snapshots(make_cluster):
+    cluster = make_cluster(mode="observe")
+    job = cluster.submit_python("counter.py", nodes=1)
+    cluster.wait_for_output(job, "step 4 begins")
+
+    cluster.break_gpu("contained-ecc")
+
+    cluster.wait_for_state(job, "FAILED")
+    cluster.wait_until_settled()
+    shown = cluster.output("slurmrecover", "events")
+    assert "Would have drained the node, but the mode is observe" in shown
+    assert f"Would have requeued job {job}" in shown
+    assert not re.search("update_node|update_job|Created reservation|Requeuing|kill_job", cluster.controller_log())
+    assert cluster.resets() == [0, 0, 0, 0]
+    assert list(cluster.folder.glob(f"ckpt/*/step-*{last_step(cluster, job) - 1}/*.receipt.json"))
+    assert "Would have requeued" in cluster.output("slurmrecover", "explain", job)
+
+
+def test_a_fault_during_a_pause_is_taken_up_afterwards(cluster):
+    job = cluster.start()
+    assert "paused" in cluster.output("slurmrecover", "pause")
+
+    cluster.break_gpu("gsp-timeout")
+    cluster.wait_until_settled()
+    assert (cluster.drain_reason(), cluster.field(job, "RestartCnt")) == ("", "0")
+
+    cluster.output("slurmrecover", "resume")
+    assert cluster.wait_for_run(job, 1) == ["n2"]
+    cluster.wait_until_settled()
+    assert (cluster.resets(), cluster.drain_reason()) == ([1, 0, 0, 0], "")
+
+
+def test_actions_are_switched_off_one_by_one(make_cluster):
+    cluster = make_cluster(actions={"reset": False})
+    job = cluster.start()
+
+    cluster.break_gpu("contained-ecc")
+
+    cluster.wait_for_run(job, 1)
+    cluster.wait_for_event("but actions.reset is off")
+    assert cluster.resets() == [0, 0, 0, 0]
+    assert cluster.drain_reason().startswith("slurmrecover:")
+
+
+def test_other_partitions_are_only_observed(make_cluster):
+    cluster = make_cluster(nodes=1, actions={"partitions": ["pilot"]})
+    job = cluster.start()
+
+    cluster.break_gpu("gsp-timeout")
+
+    cluster.wait_until_settled()
+    assert (cluster.drain_reason(), cluster.field(job, "RestartCnt")) == ("", "0")
+    cluster.wait_for_event("actions.partitions does not list gpu")
+
+
+@pytest.mark.parametrize("how", ["stopped", "frozen"])
+def test_jobs_run_while_the_daemon_is_away(make_cluster, how):
+    cluster = make_cluster(nodes=1)
+    cluster.stop_daemon() if how == "stopped" else cluster.signal_daemon("n1", signal.SIGSTOP)
+
+    job = cluster.submit("echo fine")
+
+    cluster.wait_for_state(job, "COMPLETED")
+    assert (cluster.read(f"{job}.out"), cluster.drain_reason()) == ("fine\n", "")
+
+
+def test_a_job_and_a_fault_from_before_the_daemon_started_are_found(cluster):
+    cluster.stop_daemon()
+    earlier = cluster.start()
+    cluster.break_gpu("gsp-timeout", gpu=0)
+    cluster.break_gpu("gsp-timeout", gpu=1)
+    time.sleep(2.1)
+    later = cluster.start("--nodelist=n1")
+
+    cluster.restart_daemon()
+
+    assert cluster.wait_for_run(earlier, 1) == ["n2"]
+    cluster.wait_for_event("No job was using GPU 1")
+    assert cluster.field(later, "RestartCnt") == "0"
+
+
+def test_snapshots_outlive_the_daemon(cluster):
+    job = cluster.submit_python("counter.py", nodes=1)
+    cluster.wait_for_output(job, "step 2 begins")
+    cluster.signal_daemon("n1", signal.SIGKILL)
+    cluster.wait_for_output(job, "step 25 begins")
+
+    cluster.break_gpu("contained-ecc")
+
+    resumed = int(cluster.wait_for_output(job, r"resumed after step (\d+)")[1])
+    cluster.wait_for_output(job, f"(?s)resumed after.*step {resumed + 1} begins with {resumed + 1} ")
+    assert resumed >= 24
+
+
+def test_a_recovery_goes_on_after_the_daemon_is_killed(make_cluster):
+    cluster = make_cluster(nodes=2, reset_seconds=3)
+    job = cluster.start(nodes=2)
+    cluster.break_gpu("contained-ecc")
+    cluster.wait_for_event("keeps its nodes for the repair")
+
+    cluster.signal_daemon("n1", signal.SIGKILL)
+
+    assert cluster.wait_for_run(job, 1, nodes=2) == ["n1", "n2"]
+    cluster.wait_until_settled()
+    assert (cluster.field(job, "RestartCnt"), cluster.drain_reason()) == ("1", "")
+    cluster.assert_nothing_left_behind()
+
+
+def test_a_checkpoint_written_within_the_margin_of_an_uncontained_error_is_revoked(make_cluster):
+    cluster = make_cluster(jobs={"poison_margin": 3})
+    job = cluster.submit_python("counter.py", nodes=1, options=["--export=ALL,PERSIST=1"])
+    wait_for(lambda: list(cluster.folder.glob("ckpt/*/step-*3/*.receipt.json")))
+
+    cluster.break_gpu("uncontained-ecc")
+
+    assert cluster.wait_for_output(job, r"resumed after step (\d+)")[1] == "2"
+    assert list(cluster.folder.glob("ckpt/attempt-0001/step-*3/*.receipt.json")) == []
+
+
+def test_a_later_step_of_the_same_job_resumes_from_a_killed_one(cluster):
+    counter = f"srun {cluster.python} -u {JOBS / 'counter.py'}"
+    job = cluster.submit(f"{counter}; {counter}")
+    cluster.wait_for_output(job, "step 5 begins")
+
+    cluster.output("scancel", "--signal=KILL", f"{job}.0")
+
+    assert int(cluster.wait_for_output(job, r"resumed after step (\d+)")[1]) >= 4
+    cluster.wait_for_state(job, "COMPLETED")
+    assert cluster.processes("slurmrecover.keeper") == []
+
+
+def test_healthy_jobs_and_an_idle_daemon_make_no_slurm_call(make_cluster):
+    cluster = make_cluster(nodes=1)
+
+    def calls():
+        return re.findall(r"(REQUEST_(?:JOB_INFO|NODE_INFO|UPDATE)\w*) .* count:(\d+)", cluster.output("sdiag"))
+
+    before = calls()
+    cluster.output("srun", "--gres=gpu:1", "true")
+    time.sleep(2)
+    assert before and calls() == before

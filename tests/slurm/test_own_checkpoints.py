@@ -1,0 +1,87 @@
+"""Jobs with checkpoint code of their own. Their grace times are longer than any test waits."""
+
+import pytest
+from cluster import SLEEPER, wait_for
+
+STARTED = "echo $SLURMD_NODENAME >> ran-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}"
+
+
+def test_python_polls_the_notice_and_learns_when_its_state_became_suspect(make_cluster):
+    cluster = make_cluster(jobs={"default_grace": 500})
+    job = cluster.submit_python("poller.py", nodes=1)
+    cluster.wait_for_output(job, "polling")
+
+    faulted_at = cluster.break_gpu("uncontained-ecc", linger=1000)
+
+    notice = cluster.wait_for_output(job, r"notice: Xid 48 on n1's GPU 0 .* since (\S+); deadline (\S+)")
+    since, until = map(float, cluster.wait_for_output(job, r"suspect from (\S+) until (\S+)").groups())
+    assert since == pytest.approx(float(notice[1]), abs=0.01)
+    assert faulted_at - 1 < since < faulted_at < until < float(notice[2]) - 400
+
+
+def test_the_shell_polls_the_notice_and_acknowledges(cluster):
+    polling = "until slurmrecover notice; do sleep 0.1; done; echo saved; slurmrecover notice --ack; sleep 1000"
+    job = cluster.start("--comment=recover=grace=10m", script=f"slurmrecover notice --last; {STARTED}; {polling}")
+
+    cluster.break_gpu("gsp-timeout")
+
+    assert cluster.wait_for_run(job, 1) == ["n2"]
+    assert "firmware stopped answering\nsaved\n" in cluster.read(f"{job}.out")
+    assert '"acknowledged":true' in cluster.read(f"{job}.out")
+
+
+@pytest.mark.parametrize(
+    ("signal", "script"),
+    [
+        (
+            "USR2",
+            f"srun bash -c 'trap \"echo saved; exit 0\" USR2; {STARTED}; while :; do sleep 0.1; done'; sleep 1000",
+        ),
+        ("B:USR2", f"trap 'echo saved; exit 3' USR2; {SLEEPER} & wait"),
+        ("USR2", f"bash -c 'trap \"echo saved; exit 0\" USR2; {STARTED}; while :; do sleep 0.1; done'; true"),
+    ],
+    ids=["step", "batch shell", "no srun"],
+)
+def test_the_signal_reaches_the_job_and_its_exit_ends_the_grace(cluster, signal, script):
+    job = cluster.start(f"--comment=recover=signal={signal},grace=600", script=script)
+
+    cluster.break_gpu("gsp-timeout")
+
+    assert cluster.wait_for_run(job, 1) == ["n2"]
+    assert cluster.read(f"{job}.out").count("saved") == 1
+
+
+def test_a_job_that_does_not_answer_is_requeued_when_its_grace_ends(cluster):
+    job = cluster.start("--comment=project x; recover=grace=2,signl=USR1")
+
+    faulted_at = cluster.break_gpu("gsp-timeout")
+
+    cluster.wait_for_run(job, 1)
+    assert cluster.wait_for_event("Requeued").at - faulted_at >= 2
+    told = cluster.output("slurmrecover", "explain", job)
+    assert "not flushed" in told and "'signl=USR1' was ignored" in told
+
+
+@pytest.mark.parametrize("trap", ["", "trap 'exit 0' TERM;"], ids=["plain", "exits with 0"])
+def test_a_cancel_during_the_grace_is_not_undone(cluster, trap):
+    job = cluster.start("--comment=recover=grace=600", script=f"{trap} {SLEEPER} & wait")
+    cluster.break_gpu("gsp-timeout")
+    cluster.wait_for_event("stop notice is up")
+
+    cluster.output("scancel", job)
+
+    cluster.wait_until_settled()
+    wait_for(lambda: cluster.field(job, "State") == "CANCELLED")
+    assert cluster.field(job, "RestartCnt") == "0"
+    cluster.assert_nothing_left_behind()
+
+
+def test_a_job_that_requeues_itself_restarts_once(cluster):
+    script = f"trap 'scontrol requeue $SLURM_JOB_ID' USR1; {SLEEPER} & wait; wait"
+    job = cluster.start("--comment=recover=signal=B:USR1,grace=600", script=script)
+
+    cluster.break_gpu("gsp-timeout")
+
+    assert cluster.wait_for_run(job, 1) == ["n2"]
+    cluster.wait_until_settled()
+    assert cluster.field(job, "RestartCnt") == "1"

@@ -1,0 +1,175 @@
+"""Each mistake gets a sentence that names its cause and its fix."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from slurmrecover import config
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("mode: act\nmoed: act", "line 2: unknown key 'moed'; did you mean 'mode'?"),
+        ("jobs:\n\n  max-grace: 5", "line 3: unknown key 'jobs.max-grace'; did you mean 'max_grace'?"),
+        ("hold_limit: 5", "line 1: unknown key 'hold_limit'; did you mean 'hold_limit', indented under 'jobs'?"),
+        ("zzz: 1", "the keys here are mode, actions"),
+        ("mode: active", "line 1: 'mode': 'active' is not one of observe, act, paused"),
+        ("mode: act\nmode: observe", "line 2: 'mode' is given twice"),
+        ("actions:\n  reset: nope", "line 2: 'actions.reset': 'nope' is not true or false"),
+        ("actions:\n  partitions: gpu", "write it in brackets"),
+        ("jobs:\n  max_grace: 1:30", "line 2: 'jobs.max_grace': '1:30' is not a duration"),
+        ("jobs:\n  flush_timeout: 0", "'jobs.flush_timeout': expected float > 0"),
+        ("jobs:\n  restarts: -1", "is not a whole number"),
+        ("gpus:\n  gres_order: [0, 1, 1]", "line 2: 'gpus.gres_order': it lists 1 twice"),
+        ("paths:\n  state: here", "'here' is not an absolute path"),
+        ("jobs:\n\trestarts: 1", "line 2: this is not YAML (indent with spaces, not tabs)"),
+        ("mode=act", "must hold lines of 'key: value'"),
+        ("mode: !!python/object/apply:os.system [id]", "line 1: 'mode'"),
+    ],
+)
+def test_a_wrong_config(tmp_path, text, message):
+    (tmp_path / "config.yaml").write_text(text)
+
+    with pytest.raises(config.ConfigError) as raised:
+        config.load(tmp_path / "config.yaml")
+    assert str(raised.value).startswith(f"{tmp_path}/config.yaml, line ")
+    assert message in str(raised.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_config_as_editors_save_it(tmp_path, encoding, newline):
+    text = "# größe\nmode:\xa0act  \nslurm:\njobs:\n    max_grace: 2m\n    poison_margin: 50 ms\n"
+    (tmp_path / "config.yaml").write_bytes(text.replace("\n", newline).encode(encoding))
+
+    expected = config.Config(config.Mode.ACT, jobs=config.Jobs(max_grace=120, poison_margin=0.05))
+    assert config.load(tmp_path / "config.yaml") == expected
+
+
+PIECES = [
+    *config.all_keys(),
+    "jobs",
+    "restarts",
+    ":",
+    ": ",
+    "\n",
+    "\n  ",
+    "[",
+    "]",
+    "{",
+    "}",
+    "&a ",
+    "*a",
+    "1",
+    "- ",
+    "\0",
+]
+
+
+@given(st.lists(st.sampled_from(PIECES)).map("".join).map(str.encode) | st.binary())
+def test_no_config_gives_a_traceback(tmp_path_factory, data):
+    path = tmp_path_factory.getbasetemp() / "any.yaml"
+    path.write_bytes(data)
+    try:
+        assert isinstance(config.load(path), config.Config)
+    except config.ConfigError as error:
+        assert str(path) in str(error)
+
+
+def test_the_packaged_config_is_the_default_and_the_manual_lists_every_key():
+    assert config.load(ROOT / "examples/config.yaml") == config.Config()
+    assert config.Config().mode is config.Mode.OBSERVE
+    assert re.findall(r"^\| `([a-z_.]+)` \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE) == config.all_keys()
+
+
+def assert_one_sentence(ran, words):
+    assert ran.returncode == 1
+    assert words in ran.stderr and len(ran.stderr.splitlines()) == 1
+
+
+@pytest.fixture
+def node(tmp_path):
+    """Just enough of a node for the daemon to start, so that each test can take one thing away."""
+    (tmp_path / "scontrol").touch(0o755)
+    (tmp_path / "gpus/0000:01:00.0").mkdir(parents=True)
+    (tmp_path / "gpus/0000:01:00.0/information").write_text("Model: m\nGPU UUID: u\nDevice Minor: 0\n")
+    (tmp_path / "gres.conf").write_text("AutoDetect=nvml")
+    (tmp_path / "config.yaml").write_text(
+        f"slurm: {{bin: {tmp_path}, conf: {tmp_path}/slurm.conf}}\n"
+        f"paths: {{state: {tmp_path}/state, run: {tmp_path}/run, driver_proc: {tmp_path}, kernel_log: {tmp_path}/kmsg}}"
+    )
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("removed", "words"),
+    [
+        ("scontrol", "install Slurm"),
+        ("gpus/0000:01:00.0/information", "load the driver"),
+        ("gres.conf", "There is no gres.conf"),
+        ("config.yaml", "Cannot read the config"),
+    ],
+)
+def test_a_daemon_without_something(node, run_cli, removed, words):
+    (node / removed).unlink()
+
+    assert_one_sentence(run_cli("daemon", "--config", node / "config.yaml"), words)
+
+
+@pytest.mark.parametrize(
+    ("blocked", "words"), [("state", "set paths.state"), ("run", "set paths.run"), ("state/journal.sqlite", "damaged")]
+)
+def test_a_daemon_that_cannot_write(node, run_cli, blocked, words):
+    (node / blocked).parent.mkdir(exist_ok=True)
+    (node / blocked).write_text("in the way" * 100)
+
+    assert_one_sentence(run_cli("daemon", "--config", node / "config.yaml"), words)
+
+
+def test_a_daemon_that_cannot_see_says_so_and_a_second_one_is_refused(node, run_cli):
+    command = [sys.executable, "-m", "slurmrecover", "daemon", "--config", node / "config.yaml"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as daemon:
+        try:
+            assert "kmsg cannot be read" in daemon.stderr.readline()
+            status = run_cli("status", env=os.environ | {"SLURMRECOVER_SOCKET": f"{node}/run/control.sock"})
+            assert "kernel log  NOT WATCHING" in status.stdout
+            assert_one_sentence(run_cli("daemon", "--config", node / "config.yaml"), "Another slurmrecover daemon")
+        finally:
+            daemon.terminate()
+    assert daemon.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["status"], "No slurmrecover daemon answers"),
+        (["events"], "No slurmrecover daemon answers"),
+        (["pause"], "No slurmrecover daemon answers"),
+        (["explain", "7"], "install Slurm"),
+        (["explain", "7;id"], "is not a job id"),
+        (["config", "check", "missing.yaml"], "Cannot read the config missing.yaml"),
+        (["sandbox", "down", "nowhere"], "No sandbox of yours"),
+        (["sandbox", "up", "/proc/nowhere"], "/proc/nowhere"),
+    ],
+)
+def test_commands_without_what_they_need(tmp_path, run_cli, arguments, words):
+    environment = os.environ | {"SLURMRECOVER_SOCKET": f"{tmp_path}/none", "PATH": str(tmp_path)}
+
+    assert_one_sentence(run_cli(*arguments, env=environment, cwd=tmp_path), words)
+
+
+@pytest.mark.parametrize("variables", [{}, {"SLURM_JOB_ID": "1", "SLURM_JOB_UID": "0", "SLURM_SCRIPT_CONTEXT": "x"}])
+def test_the_hook_never_fails(tmp_path, variables):
+    command = [sys.executable, "-IS", ROOT / "plugins/slurmrecover_hook.py"]
+    ran = subprocess.run(command, env=variables | {"SLURMRECOVER_SOCKET": f"{tmp_path}/none"}, capture_output=True)
+
+    assert ran.returncode == 0 and b"going on without the daemon" in ran.stderr

@@ -1,0 +1,296 @@
+"""The core, driven by hand and by random schedules."""
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from slurmrecover.core import recovery, repair
+from slurmrecover.core.faults import Gpu
+from slurmrecover.core.jobs import Allocation, JobRecord
+from slurmrecover.core.messages import (
+    FaultSeen,
+    Finished,
+    JobEnded,
+    JobSeen,
+    Note,
+    Occupant,
+    Outcome,
+    PauseSet,
+    Poison,
+    RecoveryAction,
+    RepairAction,
+    Result,
+    Started,
+)
+from slurmrecover.core.readings import Reading
+from slurmrecover.core.state import NodeState, Policy, RecoveryPhase, RepairPhase
+from slurmrecover.core.step import holds_epilog, step
+from slurmrecover.core.trail import Interruption, with_entry
+from slurmrecover.rules.nvidia import xid_fault
+
+GPUS = tuple(Gpu(f"0000:0{index}:00", f"GPU-{index}", index, "model", index) for index in range(2))
+HEALTHY = Reading(remapped_rows=1, remap_pending=False, remap_failed=False, uncorrected_errors=0)
+RECORD = JobRecord(7, "7", "", "RUNNING", "None", 0, 1000, "gpu", "n1", True, True, False, 100, 0, 0.0, "", "")
+
+
+class Node:
+    def __init__(self, policy=None, **record):
+        self.state, self.now, self.boot = NodeState(), 100.0, "boot"
+        self.policy = policy or Policy()
+        self.under_way, self.history = {}, []
+        self.occupant = Occupant(replace(RECORD, **record), Allocation(("n1",), frozenset({0})))
+        self.restart()
+        self.feed(JobSeen(7, 1000, frozenset({0}), self.occupant.record.restarts, starting=True))
+
+    def feed(self, event):
+        self.now += 0.01
+        before = msgspec.json.encode(self.state)
+        old, (self.state, actions) = self.state, step(self.state, event, self.now)
+        assert msgspec.json.encode(old) == before, "the core changed its input"
+        self.history += actions
+        for action in actions:
+            if isinstance(action, RepairAction):
+                self.under_way[action.incident.id] = action
+            elif isinstance(action, RecoveryAction):
+                self.under_way[action.recovery.key] = action
+        return actions
+
+    def restart(self):
+        self.state = msgspec.json.decode(msgspec.json.encode(self.state), type=NodeState)
+        self.under_way.clear()
+        self.feed(Started("n1", self.boot, self.policy, GPUS))
+
+    def fault(self, *codes, gpu=0):
+        for code in codes:
+            self.feed(FaultSeen(replace(xid_fault(code, f"0000:0{gpu}:00"), at=self.now + 0.005, wall=1e9)))
+
+    def finish(self, subject, outcome=Outcome.DONE, reading=HEALTHY):
+        self.feed(Finished(self.under_way.pop(subject), Result(outcome, "detail", reading, (self.occupant,))))
+
+    def run(self, until=None, outcomes=None):
+        for _ in range(200):
+            waiting = [subject for subject, action in self.under_way.items() if phase_of(action) is not until]
+            if not waiting:
+                return
+            usual = {RecoveryPhase.PLACING: Outcome.SPARE} | (outcomes or {})
+            self.finish(waiting[0], usual.get(phase_of(self.under_way[waiting[0]]), Outcome.DONE))
+        raise AssertionError("it never ends")
+
+    def phases(self):
+        return [phase_of(action) for action in self.history if isinstance(action, RepairAction | RecoveryAction)]
+
+    def said(self, words):
+        return any(isinstance(action, Note) and words in action.text for action in self.history)
+
+
+def phase_of(action):
+    return action.incident.phase if isinstance(action, RepairAction) else action.recovery.phase
+
+
+def test_a_burst_is_one_incident_and_the_drain_comes_before_the_requeue():
+    node = Node()
+    node.fault(48, 63, 94, 45, 48, 94)
+    node.run()
+
+    phases = node.phases()
+    assert node.state.incident_count == 1
+    for once in (RepairPhase.DRAINING, RepairPhase.RESETTING, RepairPhase.RESUMING, RecoveryPhase.REQUEUEING):
+        assert phases.count(once) == 1
+    assert phases[0] is RepairPhase.DRAINING
+    assert node.state.incidents["0000:00:00"].cause.code == 48
+
+
+@pytest.mark.parametrize("code", [13, 31, 43, 45, 63, 92, 9999])
+def test_harmless_codes_cause_no_action_however_many(code):
+    node = Node()
+    node.fault(*[code] * 300)
+
+    assert [type(action) for action in node.history] == [Note]
+
+
+def test_a_contained_error_alone_restarts_the_job_and_a_later_code_escalates():
+    node = Node()
+    node.fault(94)
+    node.run()
+    assert RecoveryPhase.REQUEUEING in node.phases() and RepairPhase.DRAINING not in node.phases()
+
+    node.fault(48)
+    node.run()
+    assert node.phases().count(RecoveryPhase.REQUEUEING) == 1 and RepairPhase.RESETTING in node.phases()
+
+
+def test_only_tainting_faults_poison_and_only_their_own_gpus_job():
+    node = Node()
+    node.fault(48, 63, 94)
+    node.fault(95, gpu=1)
+    assert not [action for action in node.history if isinstance(action, Poison)]
+
+    at = node.now + 0.005
+    node.fault(95, 95)
+    assert [action for action in node.history if isinstance(action, Poison)] == [Poison(7, at - 0.1)]
+
+
+def test_the_epilog_is_held_from_the_fault_until_the_requeue():
+    node = Node()
+    assert not holds_epilog(node.state, 7)
+    node.fault(48)
+    assert holds_epilog(node.state, 7) and not holds_epilog(node.state, 8)
+    node.run(until=RecoveryPhase.REQUEUEING)
+    assert holds_epilog(node.state, 7)
+    node.finish("7-0")
+    assert not holds_epilog(node.state, 7)
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        replace(HEALTHY, remap_failed=True),
+        replace(HEALTHY, remap_pending=True),
+        replace(HEALTHY, uncorrected_errors=2),
+        replace(HEALTHY, remapped_rows=0),
+        Reading(retirement_pending=True),
+        Reading(),
+    ],
+)
+def test_a_gpu_that_is_not_shown_healthy_after_its_reset_keeps_the_node_out(after):
+    node = Node()
+    node.fault(48)
+    node.run(until=RepairPhase.VERIFYING)
+    node.finish(1, reading=after)
+    node.run()
+
+    assert node.state.incidents["0000:00:00"].phase is RepairPhase.KEPT_OUT
+    assert RepairPhase.RESUMING not in node.phases()
+
+
+def test_a_fault_between_reset_and_verification_keeps_the_node_out():
+    node = Node()
+    node.fault(48)
+    node.run(until=RepairPhase.VERIFYING)
+    node.fault(48)
+    node.run()
+
+    assert node.said("faulted again after its reset") and RepairPhase.RESUMING not in node.phases()
+
+
+def test_a_condemned_gpu_is_not_reset_for_a_later_fault_unless_an_admin_has_returned_the_node():
+    node = Node()
+    node.fault(79)
+    node.run()
+    node.now += 60
+    node.fault(119)
+    node.run(outcomes={RepairPhase.DRAINING: Outcome.ALREADY})
+    assert RepairPhase.RESETTING not in node.phases()
+
+    node.now += 60
+    node.fault(119)
+    node.run()
+    assert RepairPhase.RESUMING in node.phases()
+
+
+def test_a_reboot_has_a_lost_gpu_verified_and_the_node_returned():
+    node = Node()
+    node.fault(79)
+    node.run()
+    node.boot, node.now = "next boot", 20.0
+    node.restart()
+    node.run()
+
+    assert node.phases()[-2:] == [RepairPhase.VERIFYING, RepairPhase.RESUMING]
+
+
+def test_holding_the_nodes_ends_when_the_repair_fails():
+    node = Node()
+    node.fault(48)
+    for subject in (1, 1, 1, 1, "7-0", "7-0", "7-0"):
+        node.finish(subject)
+    node.finish("7-0", Outcome.NO_ROOM)
+    assert [phase_of(action) for action in node.under_way.values()] == [RepairPhase.RESETTING, RecoveryPhase.HOLDING]
+
+    node.finish(1, Outcome.FAILED)
+    assert node.state.recoveries["7-0"].phase is RecoveryPhase.RELEASING
+
+
+def test_a_run_that_another_node_has_requeued_meets_that_nodes_lock():
+    node = Node()
+    node.occupant = replace(node.occupant, record=replace(RECORD, state="COMPLETING", restarts=1))
+    node.fault(48)
+    node.run(until=RecoveryPhase.FENCING)
+
+    assert list(node.state.recoveries) == ["7-0"]
+
+
+def trail(fruitless, **more):
+    return with_entry("", Interruption(4, "n9", "GPU 0", (), "", 0.0, fruitless=fruitless, **more))
+
+
+@pytest.mark.parametrize(
+    ("policy", "record", "restarted"),
+    [
+        (Policy(), {"requeueable": False}, False),
+        (Policy(), {"batch": False}, False),
+        (Policy(needs_opt_in=True), {}, False),
+        (Policy(needs_opt_in=True), {"comment": "recover"}, True),
+        (Policy(), {"comment": "recover=0"}, False),
+        (Policy(), {"restarts": 5, "admin_comment": trail(4)}, True),
+        (Policy(), {"restarts": 5, "admin_comment": trail(5)}, False),
+        (Policy(), {"restarts": 5, "admin_comment": trail(5, acknowledged=True)}, True),
+        (Policy(), {"restarts": 5, "admin_comment": trail(5), "comment": "recover=9"}, True),
+    ],
+)
+def test_consent_and_the_limit_on_restarts(policy, record, restarted):
+    node = Node(policy, **record)
+    node.fault(48)
+    node.run()
+
+    assert (RecoveryPhase.FENCING in node.phases()) == restarted
+    assert node.said("is not restarted") != restarted
+
+
+def test_every_table_row_has_a_fallback_and_every_phase_is_reached():
+    for table in (repair.TABLE, recovery.TABLE):
+        assert all(None in rows for rows in table.values())
+        reached = {phase for rows in table.values() for phase, _ in rows.values()}
+        assert set(table) - reached <= {RepairPhase.DRAINING, RecoveryPhase.FENCING}
+
+
+PLAIN = [Outcome.DONE] * 8 + [Outcome.FAILED, Outcome.WITHHELD, Outcome.ALREADY, Outcome.FOREIGN, Outcome.GONE]
+MOVES = st.one_of(
+    st.tuples(st.just("fault"), st.sampled_from([13, 45, 48, 63, 64, 79, 94, 95, 119]), st.integers(0, 2)),
+    *[st.tuples(st.just("finish"), st.integers(0, 5), st.sampled_from([*PLAIN, Outcome.NO_ROOM, Outcome.TIMEOUT]))] * 4,
+    st.tuples(st.sampled_from(["restart", "wait", "epilog", "reboot"])),
+    st.tuples(st.just("pause"), st.booleans()),
+)
+
+
+@settings(max_examples=400)
+@given(st.lists(MOVES, min_size=15, max_size=60))
+def test_any_schedule_is_safe_and_comes_to_an_end(moves):
+    node = Node()
+    for move, *arguments in moves:
+        if move == "fault":
+            node.fault(arguments[0], gpu=arguments[1])
+        elif move == "finish" and node.under_way:
+            node.finish(list(node.under_way)[arguments[0] % len(node.under_way)], arguments[1])
+        elif move in ("restart", "reboot"):
+            node.boot += "x" if move == "reboot" else ""
+            node.restart()
+        elif move == "wait":
+            node.now += 30
+        elif move == "epilog":
+            node.feed(JobEnded(7))
+        elif move == "pause":
+            node.feed(PauseSet(arguments[0]))
+    node.run()
+
+    assert not node.state.recoveries and not holds_epilog(node.state, 7)
+    assert not any(repair.is_active(incident) for incident in node.state.incidents.values())
+    for action in node.history:
+        if isinstance(action, RepairAction) and action.incident.phase is RepairPhase.RESETTING:
+            assert action.incident.drained_at is not None and action.incident.gpu is not None
+        if isinstance(action, RepairAction) and action.incident.phase is RepairPhase.RESUMING:
+            assert action.incident.reset_at is not None and not action.incident.verdict
+    fenced = [each.recovery for each in node.history if isinstance(each, RecoveryAction) and each.recovery.fenced]
+    assert not fenced or any(each.phase is RecoveryPhase.FINISHING for each in fenced)

@@ -1,0 +1,91 @@
+"""Options, the trail, a run's fate, and room for a restart."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from slurmrecover.core.jobs import Allocation, Capacity, Resources, Room, find_room
+from slurmrecover.core.options import Options, parse_options
+from slurmrecover.core.trail import Interruption, read_trail, with_entry
+
+
+@pytest.mark.parametrize(
+    ("comment", "expected"),
+    [
+        ("", Options()),
+        ("recovery run", Options()),
+        ("do not auto-recover", Options()),
+        ("recover", Options(True)),
+        ("recover=3", Options(True, restarts=3)),
+        ("recover=signal=USR1,grace=60", Options(True, signal="USR1", grace=60)),
+        ("team=a; Recover=signal=b:sigusr2, grace=2m rest", Options(True, None, "USR2", True, 120)),
+    ],
+)
+def test_options(comment, expected):
+    assert parse_options(comment) == expected
+
+
+@pytest.mark.parametrize("wrong", ["signal=KILL", "signal=10", "grace=soon", "grace=-1", "restarts=x", "grase=5", "²"])
+def test_a_wrong_option_is_named_and_the_others_count(wrong):
+    options = parse_options(f"recover={wrong},restarts=2")
+
+    assert (options.restarts, options.signal, options.grace) == (2, None, None)
+    assert wrong in options.problems[0]
+
+
+@given(st.text())
+def test_no_comment_breaks_the_parser(text):
+    assert parse_options(f"recover={text}").asked
+
+
+def entry(attempt, **fields):
+    return replace(Interruption(attempt, "n1", "GPU 0", ("Xid 48",), "cause", 1.5, phases={"drain": 0.1}), **fields)
+
+
+@given(st.text(alphabet='ab "{}[]\\=:\n'), st.text(alphabet='ab "{}[]\\=:\n'))
+def test_the_trail_survives_any_text_in_and_around_it(site, remark):
+    first, second = entry(0, remarks=(remark,)), entry(1, outcome=remark)
+
+    comment = with_entry(with_entry(f"x{site}", first) + f" {site}", second)
+
+    assert read_trail(comment) == [first, second]
+    assert comment.startswith(f"x{site} {site} slurmrecover:")
+
+
+def test_the_trail_is_bounded_and_keeps_what_the_job_reported():
+    comment = ""
+    for attempt in range(20):
+        comment = with_entry(comment, entry(attempt, acknowledged=True, resumed_step=0))
+    trail = read_trail(with_entry(comment, entry(19, outcome="done")))
+
+    assert [each.attempt for each in trail] == [15, 16, 17, 18, 19]
+    assert (trail[-1].acknowledged, trail[-1].resumed_step, trail[-1].outcome) == (True, 0, "done")
+
+
+FREE = Capacity("spare", True, False, True, Resources(8, 1000, {"": 4, "h100": 4}), frozenset({"ib"}))
+NEEDS = Allocation(("bad", "good"), share=Resources(8, 1000, {"": 4, "h100": 4}))
+
+
+@pytest.mark.parametrize(
+    ("spare", "needs", "room"),
+    [
+        ({}, {}, Room.SPARE),
+        ({"usable": False}, {}, Room.NONE),
+        ({"reserved": True}, {}, Room.NONE),
+        ({"free": Resources(7, 1000, {"": 4, "h100": 4})}, {}, Room.NONE),
+        ({"free": Resources(8, 999, {"": 4, "h100": 4})}, {}, Room.NONE),
+        ({"free": Resources(8, 1000, {"": 4, "a100": 4})}, {}, Room.NONE),
+        ({"empty": False}, {"whole_node": True}, Room.NONE),
+        ({"features": frozenset()}, {}, Room.SPARE),
+        ({"features": frozenset()}, {"has_constraint": True}, Room.NONE),
+        ({}, {"excluded": ("spare",)}, Room.NONE),
+        ({}, {"required": ("bad",)}, Room.NONE),
+    ],
+)
+def test_room(spare, needs, room):
+    good, bad = replace(FREE, name="good", reserved=True), replace(FREE, name="bad", usable=False)
+    allocation = replace(NEEDS, **needs)
+
+    assert find_room([good, bad, replace(FREE, **spare)], "bad", allocation) is room
+    assert find_room([good, replace(bad, usable=True)], "bad", allocation) is Room.OWN_NODES

@@ -1,0 +1,27 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import slurmrecover
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_public_names_load_lazily_and_match_their_stub():
+    loaded = "import sys, slurmrecover; slurmrecover.stop_notice(); print({'numpy', 'asyncio'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", loaded], capture_output=True, text=True).stdout == "set()\n"
+
+    stub = ast.parse((ROOT / "slurmrecover/__init__.pyi").read_text())
+    for line in stub.body:
+        assert getattr(slurmrecover, line.names[0].name).__module__ == line.module
+    assert sorted(line.names[0].name for line in stub.body) == sorted(slurmrecover.__all__)
+
+
+def test_the_hook_parses_as_python_3_9_and_imports_only_the_standard_library():
+    tree = ast.parse((ROOT / "plugins/slurmrecover_hook.py").read_text(), feature_version=(3, 9))
+    imported = {
+        alias.name for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom) for alias in node.names
+    }
+
+    assert imported == {"json", "os", "socket", "sys"}
