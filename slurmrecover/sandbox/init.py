@@ -134,6 +134,16 @@ def _mount_cluster(folder: Path) -> None:
     else:
         _overlay_hosts()
     socket.sethostname(CONTROLLER)
+    if (INSIDE / "plugins").exists():
+        _register_libraries()
+
+
+def _register_libraries() -> None:
+    """For a private Slurm: on 24.11, slurmd runs itself again without LD_LIBRARY_PATH."""
+    if Path("/var/cache/ldconfig").is_dir():  # so that ldconfig leaves the machine's own cache alone
+        namespaces.mount("tmpfs", "/var/cache/ldconfig", "tmpfs")
+    subprocess.run(["/sbin/ldconfig", "-X", "-C", "/run/ld.so.cache", *sorted((INSIDE / "lib").iterdir())], check=True)
+    namespaces.bind("/run/ld.so.cache", "/etc/ld.so.cache")
 
 
 def _overlay_hosts() -> None:
