@@ -67,7 +67,7 @@ def _from_journal(job: int) -> list[Interruption]:
 def in_words(explanation: Explanation) -> str:
     count = len(explanation.interruptions)
     state = f"is {explanation.state}" if explanation.state else "has ended"
-    hits = {0: "No GPU fault is on its record", 1: "A GPU fault hit it once"}.get(
+    hits = {0: "No hardware fault is on its record", 1: "A GPU fault hit it once"}.get(
         count, f"GPU faults hit it {count} times"
     )
     lines = [f"Job {explanation.job} {state}. {hits}.", *explanation.problems]

@@ -1,10 +1,12 @@
 """Standard input is a socket: a listening one from the daemon, or one rank's own connection."""
 
+import os
 import signal
 import socket
 
 from slurmrecover.keeper.server import Keeper
 
+os.umask(0)  # files get the mode of the attempt's folder, which the job made under its own umask
 channel = socket.socket(fileno=0)
 if channel.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
     Keeper().listen(channel)

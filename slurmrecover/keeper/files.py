@@ -43,9 +43,9 @@ def opened_folder(name: str, parent: int | None = None) -> Iterator[int]:
 
 def write_durably(folder: int, name: str, chunks: Iterable[bytes]) -> None:
     """The name appears only once all the bytes are on disk. The caller syncs the folder."""
-    partial = f".{name}.partial"
+    partial, mode = f".{name}.partial", os.fstat(folder).st_mode & 0o666
     try:
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666, dir_fd=folder), "wb") as file:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode, dir_fd=folder), "wb") as file:
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())

@@ -74,7 +74,7 @@ class Holding:
             return stamp.step
         name, checksum = files.step_folder(stamp.step), xxhash.xxh3_128()
         with contextlib.suppress(FileExistsError):
-            os.mkdir(name, dir_fd=self._folder)
+            os.mkdir(name, os.fstat(self._folder).st_mode & 0o777, dir_fd=self._folder)
         with files.opened_folder(name, self._folder) as folder:
             files.write_durably(folder, files.shard_name(self._rank), _chunks(slot, stamp.length, checksum))
             os.fsync(folder)

@@ -15,7 +15,7 @@ def test_the_keeper_writes_as_the_jobs_user_who_cannot_command_the_daemon():
         assert run_with_open_checkout(f"{sys.executable} -m slurmrecover sandbox up {folder} --nodes 2").returncode == 0
         as_user = AS_ORDINARY_USER.split()
         try:
-            script = f"srun {sys.executable} -u {JOBS / 'counter.py'}"
+            script = f"umask 007; srun {sys.executable} -u {JOBS / 'counter.py'}"
             job = cluster.output(*as_user, "sbatch", "--parsable", "--gres=gpu:1", "-o%j.out", "--wrap", script)
             cluster.wait_for_output(job, "step 3 begins")
             others = cluster.start("--nodelist=n1", "--no-requeue")
@@ -25,6 +25,7 @@ def test_the_keeper_writes_as_the_jobs_user_who_cannot_command_the_daemon():
 
             cluster.wait_for_output(job, "resumed after step")
             assert {path.stat().st_uid for path in (cluster.folder / "ckpt").rglob("*")} == {ORDINARY_UID}
+            assert {path.stat().st_mode & 0o777 for path in (cluster.folder / "ckpt").rglob("*")} == {0o770, 0o660}
             assert "not your code" in cluster.output(*as_user, "slurmrecover", "explain", job, node="n2")
             events = cluster.output(*as_user, "slurmrecover", "events")
             assert f"Requeued job {job}" in events
