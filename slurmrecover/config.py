@@ -175,7 +175,7 @@ class _Checker:
                 value = parse_duration(node.value if isinstance(node.value, str) else "...")
             else:
                 value = yaml.SafeLoader("").construct_document(node)
-            checked = msgspec.convert(value, kind)
+            checked = msgspec.convert(value, kind, strict=False)  # templates quote numbers
             if isinstance(checked, tuple) and (repeated := [each for each in checked if checked.count(each) > 1]):
                 raise ValueError(f"it lists {repeated[0]} twice")
             return msgspec.to_builtins(checked)

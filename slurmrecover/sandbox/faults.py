@@ -38,6 +38,7 @@ FAULTS = {
     "ecc-storm": [_xid(92, "High single-bit ECC error rate")] * 200,
 }
 
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[mK]|\0")
 _XID = re.compile(r"NVRM: Xid \([^)]*\): (\d+)")
 _XID_ADDRESS = re.compile(r"(?<=NVRM: Xid \()[^ )]+")
 _OTHER_ADDRESS = re.compile(r"\b[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}(?=\.\d|: )", re.IGNORECASE)
@@ -45,7 +46,7 @@ _OTHER_ADDRESS = re.compile(r"\b[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}(?=\.\d|: )",
 
 def driver_messages(log: bytes) -> list[str]:
     """The NVIDIA driver's messages in a log, without whatever a log tool put before them."""
-    lines = decode(log, errors="replace").splitlines()
+    lines = _COLOURS.sub("", decode(log, errors="replace")).splitlines()
     messages = [line[line.index("NVRM:") :].rstrip() for line in lines if "NVRM:" in line]
     if not messages:
         raise SlurmRecoverError("That log has no NVRM: line to replay; give an excerpt of dmesg or syslog.")

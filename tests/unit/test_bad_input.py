@@ -48,7 +48,7 @@ def test_a_wrong_config(tmp_path, text, message):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_config_as_editors_save_it(tmp_path, encoding, newline):
-    text = "# größe\nmode:\xa0act  \nslurm:\njobs:\n    max_grace: 2m\n    poison_margin: 50 ms\n"
+    text = "# größe\nmode:\xa0act  \nslurm:\njobs:\n    max_grace: 2m\n    poison_margin: 50 ms\n    restarts: '5'\n"
     (tmp_path / "config.yaml").write_bytes(text.replace("\n", newline).encode(encoding))
 
     expected = config.Config(config.Mode.ACT, jobs=config.Jobs(max_grace=120, poison_margin=0.05))
