@@ -59,6 +59,7 @@ class AmendTrail(Struct, frozen=True):
     job: int
     acknowledged: bool
     resumed_step: int | None
+    entry_is_due: bool  # a quick job can answer its notice before we have written the entry
 
 
 class Note(Struct, frozen=True):

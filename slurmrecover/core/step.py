@@ -59,7 +59,7 @@ def _handle(state: NodeState, event: Event, now: float) -> Iterator[Action]:
             job.takes_snapshots |= for_snapshot
             job.polls_notice |= not for_snapshot
         case JobReported(job_id, acknowledged, resumed_step):
-            yield AmendTrail(job_id, acknowledged, resumed_step)
+            yield AmendTrail(job_id, acknowledged, resumed_step, asked_to_stop(state, job_id) is not None)
         case JobEnded():
             yield from _on_job_end(state, event)
         case PauseSet(paused):

@@ -38,7 +38,9 @@ class Control:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         credentials = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         _, uid, _ = struct.unpack("iII", credentials)
-        with contextlib.closing(writer), contextlib.suppress(ConnectionError, asyncio.TimeoutError):
+        # A cancel is the daemon's stop, which some Python releases would log with a traceback.
+        quietly = contextlib.suppress(ConnectionError, asyncio.TimeoutError, asyncio.CancelledError)
+        with contextlib.closing(writer), quietly:
             try:
                 request = await _read_request(reader)
                 reply = await self._answer(request, None if uid in (0, os.getuid()) else uid, writer)

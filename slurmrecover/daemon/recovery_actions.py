@@ -191,10 +191,11 @@ class RecoveryActions:
         resumed = amendment.resumed_step is not None
         async for _ in looks(time.monotonic() + 30):
             job = await self._slurm.job(amendment.job)
-            if job is None or not (entry := entry_for(job.admin_comment, job.restarts - resumed)):
+            entry = entry_for(job.admin_comment, job.restarts - resumed) if job else None
+            if job is None or (entry is None and not amendment.entry_is_due):
                 return Result(Outcome.GONE)
             # A restarted job waits for the leader's last word, which could otherwise overwrite its own.
-            if entry.outcome or not resumed:
+            if entry and (entry.outcome or not resumed):
                 entry = replace(entry, acknowledged=amendment.acknowledged, resumed_step=amendment.resumed_step)
                 await self._slurm.set_admin_comment(job, with_entry(job.admin_comment, entry))
                 self._changed.ring()

@@ -87,7 +87,12 @@ class RepairActions:
                 return Result(Outcome.FOREIGN)
             if await self._is_held(incident):
                 return Result(Outcome.BUSY)
-            await reset_gpu(_uuid(incident), self._config.gpus.reset_timeout)
+            resetting = asyncio.create_task(reset_gpu(_uuid(incident), self._config.gpus.reset_timeout))
+            try:
+                await asyncio.shield(resetting)
+            except asyncio.CancelledError:  # the daemon is stopping, but a reset must not be cut short
+                await asyncio.gather(resetting, return_exceptions=True)
+                raise
         return Result(Outcome.DONE)
 
     async def _resume(self, incident: Incident) -> Result:

@@ -120,6 +120,20 @@ def test_a_recovery_goes_on_after_the_daemon_is_killed(make_cluster):
     cluster.assert_nothing_left_behind()
 
 
+def test_a_daemon_that_is_stopped_lets_its_reset_finish_and_does_not_repeat_it(make_cluster):
+    cluster = make_cluster(nodes=1, reset_seconds=4)
+    cluster.break_gpu("contained-ecc")
+    wait_for(lambda: cluster.processes("--gpu-reset"))
+
+    cluster.stop_daemon()
+    wait_for(lambda: not cluster.processes("--gpu-reset"))
+    assert cluster.resets() == [1, 0, 0, 0]
+
+    cluster.restart_daemon()
+    cluster.wait_for_event("back in service")
+    assert cluster.resets() == [1, 0, 0, 0]
+
+
 def test_a_checkpoint_written_within_the_margin_of_an_uncontained_error_is_revoked(make_cluster):
     cluster = make_cluster(jobs={"poison_margin": 3})
     job = cluster.submit_python("counter.py", nodes=1, options=["--export=ALL,PERSIST=1"])

@@ -19,6 +19,15 @@ def test_python_polls_the_notice_and_learns_when_its_state_became_suspect(make_c
     assert faulted_at - 1 < since < faulted_at < until < float(notice[2]) - 400
 
 
+def test_an_acknowledgement_in_the_instant_of_the_notice_is_not_lost(cluster):
+    job = cluster.submit_python("eager.py", nodes=1, options=["--comment=recover=grace=600"])
+    cluster.wait_for_output(job, "polling")
+
+    cluster.break_gpu("gsp-timeout")
+
+    assert cluster.wait_for_event("acknowledged its save").job == int(job)
+
+
 def test_the_shell_polls_the_notice_and_acknowledges(cluster):
     polling = "until slurmrecover notice; do sleep 0.1; done; echo saved; slurmrecover notice --ack; sleep 1000"
     job = cluster.start("--comment=recover=grace=10m", script=f"slurmrecover notice --last; {STARTED}; {polling}")
