@@ -10,6 +10,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from slurmrecover.core.faults import Gpu
+from slurmrecover.core.state import Poller
 from slurmrecover.core.trail import Interruption
 
 VERSION = 1
@@ -49,7 +50,7 @@ class AskKeeper(Message, tag="keeper"):
 
 class Poll(Message, tag="poll"):
     job: int
-    for_snapshot: bool = False
+    poller: Poller = Poller.STEP
 
 
 class Report(Message, tag="report"):

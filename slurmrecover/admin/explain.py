@@ -49,12 +49,21 @@ async def _explain(job: str, slurm: SlurmCommands) -> Explanation:
     comment = record.admin_comment if record else None if failure else await slurm.archived_admin_comment(job)
     # This node's journal knows of runs that left no trail, as in observe mode, and of older ones.
     known = _from_journal(record.id if record else int(job)) if record or job.isdigit() else []
-    by_attempt = {each.attempt: each for each in [*known, *read_trail(comment or "")]}
+    by_attempt = {each.attempt: each for each in known}
+    for entry in read_trail(comment or ""):
+        # The record of a job that was not restarted closes before its snapshots are flushed.
+        local = by_attempt.get(entry.attempt)
+        by_attempt[entry.attempt] = local if local and "requeue" not in entry.phases and local.outcome else entry
     if record is None and comment is None and not known:
         raise failure or SlurmRecoverError(
             f"Slurm has no record of job {job}; if it ended a while ago, run this on the node whose GPU failed."
         )
     problems = [*parse_options(record.comment).problems] if record else []
+    if record and record.state == "FAILED" and record.restarts not in by_attempt:
+        problems.append(
+            "A fault cannot be recorded on a job that has already ended, nor by a daemon that only observes. "
+            f"To rule one out, run this on the job's nodes: {record.node_list}."
+        )
     return Explanation(job, record.state if record else None, [by_attempt[n] for n in sorted(by_attempt)], problems)
 
 
@@ -86,7 +95,7 @@ def _paragraph(hit: Interruption, said: list[str]) -> list[str]:
     if hit.suspect_since is not None:
         lines.append(f"  Suspect: what it computed from {_clock(hit.suspect_since)} on. Checkpointer discards that.")
     lines += [f"  Note:    {remark}" for remark in hit.remarks if remark not in said]
-    lines.append(f"  Result:  {hit.outcome or 'The recovery is under way.'}")
+    lines.append(f"  Result:  {hit.outcome or 'None is recorded yet.'}")
     if "requeue" in hit.phases:
         lines.append(f"  Time:    {sum(hit.phases.values()):.2f} s")
         lines += [f"    {seconds:8.2f} s  {_PHASES.get(phase, phase)}" for phase, seconds in hit.phases.items()]
@@ -100,7 +109,7 @@ def _saved(hit: Interruption) -> str:
         return f"step {hit.saved_step}, from its snapshot in memory."
     if hit.acknowledged:
         return "by the job's own code, which confirmed it."
-    return "no snapshot that slurmrecover knows of; the job's own checkpoints, if any, apply."
+    return "no step is on record. A Checkpointer's last snapshot, or the job's own checkpoints, may still be there."
 
 
 def _clock(moment: float) -> str:

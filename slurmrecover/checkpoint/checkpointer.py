@@ -50,6 +50,7 @@ class Checkpointer:
         self._snapshot_every = Every.parse(snapshot_every, "snapshot_every")
         self._persist_every = Every.parse(persist_every, "persist_every")
         self._keep = keep
+        self._steps_run = -1
         self._ranks = SingleRank() if independent else find_ranks()
         self._link: KeeperLink | None = None
         self._attempt: Attempt | None = None
@@ -70,6 +71,13 @@ class Checkpointer:
 
     def steps(self, total: int) -> Iterator[int]:
         """Restores, then yields the steps below `total` that are still to do, and snapshots between them."""
+        if not hasattr(total, "__index__"):
+            raise CheckpointError(f"steps() takes the whole number of steps in the run, not {total!r}.")
+        if total <= self._steps_run:
+            raise CheckpointError(
+                f"steps({total}) has nothing to do after steps({self._steps_run}), since it counts the whole run; "
+                "call it once with all epochs' steps, and take the epoch from the step."
+            )
         restored = self.restore()
         first = 0 if restored is None else restored + 1
         schedule = Schedule(self._snapshot_every, self._persist_every, first - 1)
@@ -80,6 +88,7 @@ class Checkpointer:
                 self.wait()
             elif step >= schedule.next_step:
                 self._snapshot_on_schedule(step, schedule)
+        self._steps_run = total
 
     def restore(self) -> int | None:
         """Loads the newest checkpoint into the state, in place. Returns its step, or None if there is none."""

@@ -15,6 +15,7 @@ import msgspec
 
 import slurmrecover
 from slurmrecover import client, wire
+from slurmrecover.core.state import Poller
 from slurmrecover.errors import CheckpointError, SlurmRecoverError
 from slurmrecover.keeper import protocol
 
@@ -97,7 +98,7 @@ class KeeperLink:
         """The daemon reads the kernel log to its end before it answers, so no fault from before now is missed."""
         if self._job is not None and not self.why_alone:
             with contextlib.suppress(SlurmRecoverError):
-                return client.ask(wire.Poll(self._job, for_snapshot=True), wire.PollReply, _DAEMON_SECONDS).poisoned
+                return client.ask(wire.Poll(self._job, Poller.CHECKPOINTER), wire.PollReply, _DAEMON_SECONDS).poisoned
         return False
 
     def report_resumed(self, step: int) -> None:

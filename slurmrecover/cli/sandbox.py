@@ -46,10 +46,10 @@ def up(
     click.echo(f"The sandbox is up. Try: slurmrecover sandbox exec {shlex.quote(str(folder))} -- sinfo")
 
 
-@sandbox.command("exec", options_metavar="[--node N] --")
+@sandbox.command("exec")
 @_folder
 @click.option("--node", default="n1", show_default=True)
-@click.argument("command", nargs=-1, required=True)
+@click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
 def exec_(folder: Path, node: str, command: tuple[str, ...]) -> None:
     """Run COMMAND on a node, keeping the folder, the environment and the exit status."""
     sys.exit(Sandbox(folder).enter(node, list(command)))

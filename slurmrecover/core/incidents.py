@@ -124,7 +124,7 @@ def on_survey(state: NodeState, incident: Incident, occupants: tuple[Occupant, .
             run = record if job.attempt is None else replace(record, restarts=job.attempt)
             yield from recovery.begin(state, incident, job, replace(occupant, record=run), now)
     if not found:
-        yield Note("node", f"No job was using {incident.gpu_name}.", incident=incident.id)
+        yield Note("node", f"No job from before the fault is left on {incident.gpu_name}.", incident=incident.id)
 
 
 def is_later_run(record: JobRecord, job: Job) -> bool:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from slurmrecover.core.faults import Fault, Gpu
 from slurmrecover.core.jobs import Allocation, JobRecord
 from slurmrecover.core.readings import Reading
-from slurmrecover.core.state import Incident, Policy, Recovery
+from slurmrecover.core.state import Incident, Policy, Poller, Recovery
 from slurmrecover.core.trail import Interruption
 
 
@@ -86,6 +86,7 @@ class Result(Struct, frozen=True):
     detail: str = ""
     reading: Reading | None = None
     occupants: tuple[Occupant, ...] = ()
+    steps: tuple[str, ...] = ()
 
 
 class Started(Struct, frozen=True):
@@ -111,7 +112,7 @@ class JobSeen(Struct, frozen=True):
 
 class JobPolled(Struct, frozen=True):
     job: int
-    for_snapshot: bool
+    poller: Poller
 
 
 class JobReported(Struct, frozen=True):

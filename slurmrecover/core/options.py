@@ -30,7 +30,8 @@ def parse_duration(text: str) -> float:
 def parse_options(comment: str) -> Options:
     """A wrong option costs only itself: the job is still recovered, and `explain` names the problem."""
     if not (request := _REQUEST.search(comment)):
-        return Options()
+        forgotten = re.search(r"(?:^|[\s;,])(?:signal|grace)=", comment)
+        return Options(problems=("Its comment's options were ignored: put recover= before them.",) if forgotten else ())
     fields: dict[str, Any] = {}
     problems = []
     for option in filter(None, map(str.strip, (request["options"] or "").split(","))):

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from slurmrecover.core import repair
 from slurmrecover.core.messages import Action, Note, Occupant, Outcome, RecoveryAction, Result
 from slurmrecover.core.options import Options, parse_options
-from slurmrecover.core.state import Incident, Job, NodeState, Policy, Recovery
+from slurmrecover.core.state import Incident, Job, NodeState, Policy, Poller, Recovery
 from slurmrecover.core.state import RecoveryPhase as Phase
 from slurmrecover.core.trail import Interruption, entry_for
 
@@ -46,7 +46,7 @@ TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
     Phase.REQUEUEING: {
         Outcome.DONE:        _REQUEUED,
         Outcome.ALREADY:     _SELF_REQUEUED,
-        Outcome.UNCLEAR:     (Phase.SETTLING, "Job {job} may have been cancelled; its final state will tell."),
+        Outcome.UNCLEAR:     (Phase.SETTLING, "Job {job} is ending without an error; waiting to rule out a cancel."),
         Outcome.GONE:        (Phase.FINISHING, _LEFT),
         Outcome.WITHHELD:    (Phase.FINISHING, "Would have requeued job {job}, but {detail}."),
         None:                (Phase.FINISHING, "Job {job} could not be requeued: {detail}"),
@@ -59,7 +59,7 @@ TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
     },
     Phase.FLUSHING: {
         Outcome.DONE:        (Phase.PLACING, "Job {job} has ended on all its nodes."),
-        Outcome.ALREADY:     (Phase.FINISHING, "Job {job} is running again."),
+        Outcome.ALREADY:     (Phase.FINISHING, "Job {job} restarted."),
         Outcome.GONE:        (Phase.FINISHING, _LEFT),
         None:                (Phase.FINISHING, _LEFT_TO_SLURM),
     },
@@ -83,9 +83,9 @@ TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
         None:                (Phase.FINISHING, _LEFT_TO_SLURM),
     },
     Phase.STARTING: {
-        Outcome.DONE:        (Phase.FINISHING, "Job {job} is running again on {detail}."),
+        Outcome.DONE:        (Phase.FINISHING, "Job {job} restarted on {detail}."),
         Outcome.GONE:        (Phase.FINISHING, _LEFT),
-        Outcome.ALREADY:     (Phase.FINISHING, "Job {job} has run again."),
+        Outcome.ALREADY:     (Phase.FINISHING, "Job {job} restarted."),
         Outcome.TIMEOUT:     (Phase.FINISHING, "Job {job} is requeued and waits for nodes."),
         None:                (Phase.FINISHING, _LEFT_TO_SLURM),
     },
@@ -128,13 +128,14 @@ def begin(state: NodeState, incident: Incident, job: Job, occupant: Occupant, no
         codes=incident.codes,
         gpu_name=incident.gpu_name,
         grace=_grace(state.policy, options, job),
-        fruitless=0 if job.takes_snapshots else fruitless_before + 1,
+        script_saves=options.to_batch_shell or Poller.SCRIPT in job.pollers,
+        fruitless=0 if Poller.CHECKPOINTER in job.pollers else fruitless_before + 1,
         suspect_since=job.suspect_since,
         drained_at=incident.drained_at,
         remarks=options.problems,
     )
     state.recoveries[recovery.key] = recovery
-    held = f"Job {record.target} holds {incident.gpu_name}"
+    held = f"Job {record.target} was using {incident.gpu_name}"
     if refusal := _refusal(state.policy, recovery):
         yield from enter(state, recovery, Phase.FINISHING, f"{held} but is not restarted: {refusal}.", now)
     else:
@@ -144,7 +145,8 @@ def begin(state: NodeState, incident: Incident, job: Job, occupant: Occupant, no
 def _grace(policy: Policy, options: Options, job: Job) -> float:
     if options.grace is not None:
         return min(options.grace, policy.max_grace)
-    return min(policy.default_grace, policy.max_grace) if options.signal or job.polls_notice else 0.0
+    listens = options.signal or job.pollers & {Poller.STEP, Poller.SCRIPT}
+    return min(policy.default_grace, policy.max_grace) if listens else 0.0
 
 
 def _refusal(policy: Policy, recovery: Recovery) -> str | None:
@@ -152,7 +154,7 @@ def _refusal(policy: Policy, recovery: Recovery) -> str | None:
     if not recovery.record.batch:
         return "Slurm can requeue only jobs from sbatch"
     if not recovery.record.requeueable:
-        return "it was submitted without --requeue"
+        return "requeueing is off for it (--no-requeue, or the cluster's default)"
     if policy.needs_opt_in and not recovery.options.asked:
         return "this cluster restarts only jobs submitted with --comment=recover"
     if limit == 0 or recovery.fruitless > limit:
@@ -166,15 +168,13 @@ def enter(state: NodeState, recovery: Recovery, phase: Phase, sentence: str, now
     if phase in (Phase.FINISHING, Phase.CLOSED):
         recovery.outcome = recovery.outcome or sentence
     if sentence:
-        yield note(recovery, sentence)
+        yield Note("job", sentence, recovery.incident, recovery.record.id, recovery.record.uid, story(recovery))
     if phase is Phase.CLOSED:
         del state.recoveries[recovery.key]
+        if (job := state.jobs.get(recovery.record.id)) and job.hit and not state.recoveries_of(job.id):
+            job.story = story(recovery)
     else:
         yield action(recovery)
-
-
-def note(recovery: Recovery, sentence: str) -> Note:
-    return Note("job", sentence, recovery.incident, recovery.record.id, recovery.record.uid, story(recovery))
 
 
 def action(recovery: Recovery, repeated: bool = False) -> RecoveryAction:
@@ -185,6 +185,8 @@ def advance(state: NodeState, recovery: Recovery, result: Result, now: float) ->
     rows = TABLE[recovery.phase]
     phase, template = rows.get(_judge(state, recovery, result.outcome)) or rows[None]
     sentence = template.format(job=recovery.record.target, grace=recovery.grace, detail=result.detail).strip()
+    if phase is Phase.GRACE and not recovery.script_saves:
+        recovery.saving_steps = result.steps
     if recovery.phase is Phase.GRACE and result.outcome is Outcome.TIMEOUT:
         recovery.remarks += (sentence,)
     yield from enter(state, recovery, phase, sentence, now)

@@ -29,7 +29,7 @@ TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
     },
     Phase.SURVEYING: {
         Outcome.HARMLESS:  (Phase.CLOSED, "{gpu} needs no repair."),
-        Outcome.WITHHELD:  (Phase.WITHHELD, "{gpu} needs {remedy}, which is not done on a node in service."),
+        Outcome.WITHHELD:  (Phase.WITHHELD, "Would have kept the node out until {gpu} has had {remedy}."),
         Outcome.CONDEMNED: (Phase.KEEPING_OUT, _STAYS_OUT),
         None:              (Phase.INSPECTING, ""),
     },

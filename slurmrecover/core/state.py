@@ -9,6 +9,7 @@ from slurmrecover.core.faults import Fault, Gpu, Remedy, gpu_name
 from slurmrecover.core.jobs import Allocation, JobRecord
 from slurmrecover.core.options import Options
 from slurmrecover.core.readings import Reading
+from slurmrecover.core.trail import Interruption
 
 
 class Policy(Struct, frozen=True):
@@ -20,6 +21,14 @@ class Policy(Struct, frozen=True):
     burst_window: float = 5.0
 
 
+class Poller(Enum):
+    """What in a job asks the daemon about faults."""
+
+    CHECKPOINTER = "checkpointer"
+    STEP = "step"
+    SCRIPT = "script"  # the batch script, or a program that it runs without srun
+
+
 class Job(Struct):
     """A job on this node, from its prolog until its epilog returns."""
 
@@ -29,9 +38,9 @@ class Job(Struct):
     attempt: int | None
     since: float = 0.0  # 0: its prolog was missed
     hit: bool = False
-    polls_notice: bool = False
-    takes_snapshots: bool = False
+    pollers: frozenset[Poller] = frozenset()
     suspect_since: float | None = None
+    story: Interruption | None = None  # of a recovery that ended before the job did
 
 
 class RepairPhase(Enum):
@@ -117,12 +126,14 @@ class Recovery(Struct):
     codes: tuple[str, ...]
     gpu_name: str
     grace: float
+    script_saves: bool  # so the end of its steps says nothing about its save
     fruitless: int
     suspect_since: float | None
     drained_at: float | None
     phase: RecoveryPhase = RecoveryPhase.FENCING
     entered: dict[RecoveryPhase, float] = field(default_factory=dict)
     fenced: bool = False
+    saving_steps: tuple[str, ...] = ()
     exclude_node: bool = False
     saved_step: int | None = None
     remarks: tuple[str, ...] = ()

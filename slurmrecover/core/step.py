@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from slurmrecover.core import incidents, recovery, repair
 from slurmrecover.core.messages import (
     Action,
@@ -55,9 +57,8 @@ def _handle(state: NodeState, event: Event, now: float) -> Iterator[Action]:
             yield from _on_result(state, action, result, now)
         case JobSeen():
             _on_job(state, event, now)
-        case JobPolled(job_id, for_snapshot) if job := state.jobs.get(job_id):
-            job.takes_snapshots |= for_snapshot
-            job.polls_notice |= not for_snapshot
+        case JobPolled(job_id, poller) if job := state.jobs.get(job_id):
+            job.pollers |= {poller}
         case JobReported(job_id, acknowledged, resumed_step):
             yield AmendTrail(job_id, acknowledged, resumed_step, asked_to_stop(state, job_id) is not None)
         case JobEnded():
@@ -133,14 +134,17 @@ def _on_job(state: NodeState, event: JobSeen, now: float) -> None:
 def _on_job_end(state: NodeState, event: JobEnded) -> Iterator[Action]:
     job = state.jobs.pop(event.job, None)
     problem = f"Snapshots on {state.node} were not flushed: {event.flush_problem}" if event.flush_problem else ""
-    hit = state.recoveries_of(event.job)[-1:] if job and job.hit else []
-    for each in hit:
-        each.saved_step = event.saved_step
-        each.remarks += (problem,) if problem else ()
-        if event.saved_step is not None:
-            yield recovery.note(each, f"Flushed job {each.record.target}'s snapshot of step {event.saved_step}.")
-    if problem:
-        yield Note("job", problem, job=event.job, uid=job.uid if job else None)
+    remarks = (problem,) if problem else ()
+    story, incident = None, None
+    if job and job.story:
+        story = replace(job.story, saved_step=event.saved_step, remarks=job.story.remarks + remarks)
+    elif job and job.hit and (under_way := state.recoveries_of(event.job)):
+        under_way[-1].saved_step = event.saved_step
+        under_way[-1].remarks += remarks
+        story, incident = recovery.story(under_way[-1]), under_way[-1].incident
+    if problem or (story and event.saved_step is not None):
+        text = problem or f"Flushed job {event.job}'s snapshot of step {event.saved_step}."
+        yield Note("job", text, incident, event.job, job.uid if job else None, story)
 
 
 def _on_pause(state: NodeState, paused: bool) -> Iterator[Action]:
@@ -150,7 +154,8 @@ def _on_pause(state: NodeState, paused: bool) -> Iterator[Action]:
     if paused:
         return
     for job in state.jobs.values():
-        job.hit = job.hit and bool(state.recoveries_of(job.id))
+        if not state.recoveries_of(job.id):
+            job.hit, job.story = False, None
     for incident in state.incidents.values():
         if incident.phase is RepairPhase.WITHHELD:
             yield from repair.enter(incident, incident.withheld_in)

@@ -76,8 +76,8 @@ class JobService:
     async def poll(self, request: wire.Poll, owner: int | None) -> wire.PollReply:
         self._sources.catch_up()
         job = await self._job(request.job, owner)
-        if not (job.takes_snapshots if request.for_snapshot else job.polls_notice):
-            self._executor.dispatch(JobPolled(job.id, request.for_snapshot))
+        if request.poller not in job.pollers:
+            self._executor.dispatch(JobPolled(job.id, request.poller))
         notice = None
         if recovery := asked_to_stop(self._executor.state, job.id):
             cause, suspect = recovery.cause, recovery.suspect_since

@@ -59,21 +59,21 @@ class RecoveryActions:
     async def _notify(self, action: RecoveryAction) -> Result:
         recovery, options = action.recovery, action.recovery.options
         self._require(recovery)
-        job = await self._look(recovery)
+        job, steps = await self._look_with_steps(recovery)
         if job is None or _fate(recovery, job) is not Fate.RUNNING:
             return Result(Outcome.GONE, "it has ended already.")
         await self._slurm.set_admin_comment(job, with_entry(job.admin_comment, action.story))
         if options.signal is None:
-            return Result(Outcome.DONE, f"Job {job.target}'s stop notice is up.")
-        if options.to_batch_shell or await self._slurm.steps(job):
+            return Result(Outcome.DONE, f"Job {job.target}'s stop notice is up.", steps=steps)
+        if options.to_batch_shell or steps:
             await self._slurm.signal(job, options.signal, options.to_batch_shell)
         elif not signal_handlers(await self._slurm.local_pids(job, recovery.node), job.uid, options.signal):
             return Result(Outcome.GONE, f"none of its processes here is alive and handles SIG{options.signal}.")
-        return Result(Outcome.DONE, f"Sent SIG{options.signal} to job {job.target}.")
+        return Result(Outcome.DONE, f"Sent SIG{options.signal} to job {job.target}.", steps=steps)
 
     async def _await_save(self, action: RecoveryAction) -> Result:
         recovery = action.recovery
-        told = None if recovery.options.to_batch_shell else set(await self._slurm.steps(recovery.record))
+        told = set(recovery.saving_steps)
         async for job in self._watch(recovery, recovery.grace, longest=1.0):
             if job and (entry := entry_for(job.admin_comment, action.story.attempt)) and entry.acknowledged:
                 return Result(Outcome.DONE)
@@ -87,7 +87,7 @@ class RecoveryActions:
         recovery = action.recovery
         if not recovery.told_to_stop:  # a job that we have stopped is brought back in any mode
             self._require(recovery)
-        job, steps = await asyncio.gather(self._look(recovery), self._slurm.steps(recovery.record))
+        job, steps = await self._look_with_steps(recovery)
         if job is None or _fate(recovery, job) is not Fate.RUNNING:
             return await self._requeue_ended(recovery, job)
         if not job.requeueable:
@@ -179,9 +179,8 @@ class RecoveryActions:
             return Result(Outcome.GONE)
         if job.priority == TOP_PRIORITY and recovery.record.priority != TOP_PRIORITY:
             await self._slurm.restore_priority(job, recovery.record.nice)
-        if (
-            job.pending and recovery.exclude_node and not _has_moved_on(recovery, job)
-        ):  # the spare was lost; the drain keeps the job off a bad node
+        if job.pending and recovery.exclude_node and not _has_moved_on(recovery, job):
+            # The spare went to another job. The drain is enough to keep this one off a bad node.
             await self._slurm.set_excluded(job, _owners_exclusions(recovery))
         await self._slurm.set_admin_comment(job, with_entry(job.admin_comment, action.story))
         return Result(Outcome.DONE)
@@ -207,6 +206,9 @@ class RecoveryActions:
 
     async def _look(self, recovery: Recovery) -> JobRecord | None:
         return await self._slurm.job(recovery.record.target)
+
+    async def _look_with_steps(self, recovery: Recovery) -> tuple[JobRecord | None, tuple[str, ...]]:
+        return await asyncio.gather(self._look(recovery), self._slurm.steps(recovery.record))
 
     async def _watch(
         self, recovery: Recovery, seconds: float, longest: float = 15.0

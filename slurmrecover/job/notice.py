@@ -1,9 +1,11 @@
 """Lets a job hear that it must stop, say that it has saved, and learn what hit it."""
 
 import contextlib
+import os
 import time
 
 from slurmrecover import client, wire
+from slurmrecover.core.state import Poller
 from slurmrecover.core.trail import Interruption, read_trail
 from slurmrecover.errors import SlurmRecoverError
 
@@ -11,13 +13,13 @@ _SECONDS_BETWEEN_POLLS = 0.1
 _DAEMON_SECONDS = 1.0
 
 
-class _Poller:
+class _LastPoll:
     def __init__(self) -> None:
         self.notice: wire.Notice | None = None
         self.due = 0.0
 
 
-_poller = _Poller()
+_last_poll = _LastPoll()
 
 
 def stop_notice() -> wire.Notice | None:
@@ -25,11 +27,12 @@ def stop_notice() -> wire.Notice | None:
 
     Cheap enough for every step. Outside Slurm, or without a daemon, it is always None.
     """
-    if time.monotonic() >= _poller.due and (job := client.current_job()) is not None:
+    if time.monotonic() >= _last_poll.due and (job := client.current_job()) is not None:
+        poll = wire.Poll(job, Poller.STEP if "SLURM_STEP_ID" in os.environ else Poller.SCRIPT)
         with contextlib.suppress(SlurmRecoverError):
-            _poller.notice = client.ask(wire.Poll(job), wire.PollReply, _DAEMON_SECONDS).notice or _poller.notice
-        _poller.due = time.monotonic() + _SECONDS_BETWEEN_POLLS
-    return _poller.notice
+            _last_poll.notice = client.ask(poll, wire.PollReply, _DAEMON_SECONDS).notice or _last_poll.notice
+        _last_poll.due = time.monotonic() + _SECONDS_BETWEEN_POLLS
+    return _last_poll.notice
 
 
 def acknowledge() -> None:

@@ -59,12 +59,8 @@ class Sandbox:
             ) from None
         with (self.folder / "log/init.out").open("wb") as log:
             command = [sys.executable, "-m", _INIT, str(self.folder)]
-            launch = subprocess.run(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", start_new_session=True
-            )
+            subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", start_new_session=True)
         try:
-            if launch.returncode != 0:
-                raise SlurmRecoverError((self.folder / "log/init.out").read_text().strip())
             self._wait_until_ready()
         except BaseException:
             self.down()
@@ -182,7 +178,9 @@ class Sandbox:
     def _wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_TIMEOUT
         while (missing := self._not_ready()) is not None:
-            if time.monotonic() > deadline or self._init_pid() is None:
+            if self._init_pid() is None:
+                raise SlurmRecoverError((self.folder / "log/init.out").read_text().strip())
+            if time.monotonic() > deadline:
                 raise SlurmRecoverError(f"The sandbox did not start ({missing}); see the logs in {self.folder}/log.")
             time.sleep(0.05)
 

@@ -17,11 +17,12 @@ import msgspec
 
 from slurmrecover import wire
 from slurmrecover.errors import SlurmRecoverError
-from slurmrecover.sandbox import namespaces, requests
+from slurmrecover.sandbox import namespaces, processes, requests
 from slurmrecover.sandbox.driver import Driver
 from slurmrecover.sandbox.layout import CONTROLLER, HARDWARE, INSIDE, Plan, environment_inside
 
 _RESTART_DELAY = 1.0
+_SWEEP_SECONDS = 0.2
 
 
 class Cluster:
@@ -41,21 +42,41 @@ class Cluster:
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
         for driver in self._drivers.values():
             await driver.listen()
-        self._start(
+        munged = self._start(
             *("munged", "--foreground", "--force", "--socket=/run/munge/socket", "--pid-file=/run/munge/pid"),
             *(f"--key-file={INSIDE}/munge.key", "--seed-file=/run/munge/seed"),
         )
-        await _appearance(Path("/run/munge/socket"))
-        self._start("slurmctld", "-D", "-c")
+        await self._appearance(Path("/run/munge/socket"), munged, "munged")
+        controller = self._start("slurmctld", "-D", "-c")
         for node in self._plan.node_names:
             self._start_daemon(node)
         # A slurmd that misses the controller waits seconds before it tries again.
-        await _appearance(INSIDE / "state/clustername")
+        await self._appearance(INSIDE / "state/clustername", controller, "slurmctld")
         for node in self._plan.node_names:
             self._start("slurmd", "-D", "-c", "-N", node, "-d", f"{INSIDE}/bin/slurmstepd", node=node)
         server = await asyncio.start_unix_server(self._serve, INSIDE / "control.sock", limit=1 << 28)
         (INSIDE / "control.sock").chmod(0o600)
-        await server.serve_forever()
+        async with server:
+            while True:
+                await asyncio.sleep(_SWEEP_SECONDS)
+                if self._has_orphans():
+                    for node in self._plan.node_names:
+                        processes.kill(processes.leftovers(node))
+
+    def _has_orphans(self) -> bool:
+        """A cheap look at who has been left to us. Slurm's step daemons are, as a matter of course."""
+        try:
+            adopted = set(map(int, Path("/proc/1/task/1/children").read_text().split())) - set(self._children)
+            return any(Path(f"/proc/{pid}/comm").read_text() != "slurmstepd\n" for pid in adopted)
+        except OSError:
+            return True
+
+    async def _appearance(self, path: Path, pid: int, program: str) -> None:
+        while not path.exists():
+            if pid not in self._children:
+                said = (INSIDE / f"log/{program}.out").read_text(errors="replace").strip().splitlines()
+                raise SlurmRecoverError("\n".join([f"The sandbox's {program} did not start:", *said[-4:]]))
+            await asyncio.sleep(0.01)
 
     def _start(self, *command: str, node: str | None = None) -> int:
         enter = partial(namespaces.go_to, self._places[node]) if node else None
@@ -101,11 +122,6 @@ class Cluster:
             case requests.AskPlaces():
                 return self._places
         return None
-
-
-async def _appearance(path: Path) -> None:
-    while not path.exists():
-        await asyncio.sleep(0.01)
 
 
 def _make_node(name: str) -> list[int]:

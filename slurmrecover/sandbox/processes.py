@@ -16,6 +16,8 @@ _OUR_TOOLS = {b"slurmrecover", b"slurmrecover.keeper"}
 class JobProcess:
     pid: int
     job: str
+    step: str
+    task: str  # the pid that Slurm started
     gpus: frozenset[int]
 
 
@@ -27,7 +29,8 @@ def job_processes(node: str) -> Iterator[JobProcess]:
             # Hooks have the job's variables too, but no task.
             if environment.get("SLURMD_NODENAME") == node and "SLURM_TASK_PID" in environment:
                 gpus = _gpus(environment) if _does_real_work(entry) else frozenset()
-                yield JobProcess(int(entry.name), environment.get("SLURM_JOB_ID", ""), gpus)
+                job, step = environment.get("SLURM_JOB_ID", ""), environment.get("SLURM_STEP_ID", "batch")
+                yield JobProcess(int(entry.name), job, step, environment["SLURM_TASK_PID"], gpus)
         except OSError:
             continue
 
@@ -41,6 +44,13 @@ def _does_real_work(entry: Path) -> bool:
 def _gpus(environment: dict[str, str]) -> frozenset[int]:
     listed = environment.get("SLURM_STEP_GPUS" if "SLURM_STEP_ID" in environment else "SLURM_JOB_GPUS", "")
     return frozenset(int(index) for index in listed.split(",") if index.isdigit())
+
+
+def leftovers(node: str) -> list[JobProcess]:
+    """Processes of steps whose tasks on this node have all ended. A real cluster's cgroups kill them."""
+    found = list(job_processes(node))
+    alive = {(each.job, each.step) for each in found if Path("/proc", each.task).exists()}
+    return [each for each in found if (each.job, each.step) not in alive]
 
 
 def kill(processes: Iterable[JobProcess]) -> None:

@@ -87,10 +87,10 @@ class SlurmCommands:
         shown = await self._run("scontrol", "--details", "show", "job", job.target, tolerate="Invalid job id")
         return parsing.allocation(shown.output, job, node)
 
-    async def steps(self, job: JobRecord) -> list[str]:
+    async def steps(self, job: JobRecord) -> tuple[str, ...]:
         options = ("--noheader", "--all", "--steps", f"--jobs={job.target}", "--format=%i")
         done = await self._run("squeue", *options, tolerate="Invalid job id")
-        return [step for step in done.output.split() if re.fullmatch(rf"{job.target}\.[0-9]+", step)]
+        return tuple(step for step in done.output.split() if re.fullmatch(rf"{job.target}\.[0-9]+", step))
 
     async def local_pids(self, job: JobRecord, node: str) -> list[int]:
         done = await self._run("scontrol", "listpids", str(job.id), node, tolerate="does not exist")
@@ -99,7 +99,7 @@ class SlurmCommands:
     async def signal(self, job: JobRecord, name: str, batch_shell: bool) -> None:
         await self._run("scancel", f"--signal={name}", *(["--batch"] if batch_shell else []), job.target)
 
-    async def kill_steps(self, steps: list[str]) -> None:
+    async def kill_steps(self, steps: tuple[str, ...]) -> None:
         if steps:
             await self._run("scancel", "--signal=KILL", *steps, tolerate="Invalid job id|already")
 
@@ -108,7 +108,7 @@ class SlurmCommands:
         await self._run("scontrol", "requeue", *condition, job.target, tolerate="pending execution")
 
     async def set_admin_comment(self, job: JobRecord, text: str) -> None:
-        await self._update(f"JobId={job.target}", f"AdminComment={text}")
+        await self._update(f"JobId={job.target}", f"AdminComment={text}", tolerate="already finished")
 
     async def make_eligible(self, job: JobRecord, excluded: list[str] | None, boost: bool, admin_comment: str) -> None:
         settings = ["StartTime=now", f"AdminComment={admin_comment}"]

@@ -37,19 +37,20 @@ class Slurm(Protocol):
 
     async def allocation(self, job: JobRecord, node: str) -> Allocation | None: ...
 
-    async def steps(self, job: JobRecord) -> list[str]:
+    async def steps(self, job: JobRecord) -> tuple[str, ...]:
         """The running steps from srun."""
 
     async def local_pids(self, job: JobRecord, node: str) -> list[int]: ...
 
     async def signal(self, job: JobRecord, name: str, batch_shell: bool) -> None: ...
 
-    async def kill_steps(self, steps: list[str]) -> None: ...
+    async def kill_steps(self, steps: tuple[str, ...]) -> None: ...
 
     async def requeue(self, job: JobRecord, only_if_running: bool) -> None:
         """With `only_if_running`, a job that has just been cancelled stays cancelled, without an error."""
 
-    async def set_admin_comment(self, job: JobRecord, text: str) -> None: ...
+    async def set_admin_comment(self, job: JobRecord, text: str) -> None:
+        """Has no effect on a job that has ended: Slurm closes its record."""
 
     async def make_eligible(self, job: JobRecord, excluded: list[str] | None, boost: bool, admin_comment: str) -> None:
         """Lifts the two minutes' hold that Slurm puts on a requeued job."""

@@ -27,7 +27,9 @@ def test_observe_mode_changes_nothing_but_still_keeps_snapshots(make_cluster):
     assert not re.search("update_node|update_job|Created reservation|Requeuing|kill_job", cluster.controller_log())
     assert cluster.resets() == [0, 0, 0, 0]
     assert list(cluster.folder.glob(f"ckpt/*/step-*{last_step(cluster, job) - 1}/*.receipt.json"))
-    assert "Would have requeued" in cluster.output("slurmrecover", "explain", job)
+    told = cluster.output("slurmrecover", "explain", job)
+    assert "Would have requeued" in told and "Saved:   step" in told
+    assert "run this on the job's nodes: n1" in cluster.output("slurmrecover", "explain", job, node="n2")
 
 
 def test_a_fault_during_a_pause_is_taken_up_afterwards(cluster):
@@ -89,7 +91,7 @@ def test_a_job_and_a_fault_from_before_the_daemon_started_are_found(cluster):
     cluster.restart_daemon()
 
     assert cluster.wait_for_run(earlier, 1) == ["n2"]
-    cluster.wait_for_event("No job was using GPU 1")
+    cluster.wait_for_event("is left on GPU 1")
     assert cluster.field(later, "RestartCnt") == "0"
 
 

@@ -60,6 +60,28 @@ def test_the_signal_reaches_the_job_and_its_exit_ends_the_grace(cluster, signal,
     assert cluster.read(f"{job}.out").count("saved") == 1
 
 
+def test_a_polling_script_keeps_its_grace_when_its_step_dies(cluster):
+    polling = "until slurmrecover notice; do sleep 0.1; done; sleep 3; echo saved; slurmrecover notice --ack; sleep 99"
+    job = cluster.start(script=f"slurmrecover notice; {SLEEPER} & {polling}")
+
+    cluster.break_gpu("gsp-timeout")
+    cluster.wait_for_event("stop notice is up")
+    cluster.output("scancel", "--signal=KILL", f"{job}.0")
+
+    cluster.wait_for_run(job, 1)
+    assert "saved" in cluster.read(f"{job}.out")
+
+
+def test_a_launcher_that_dies_of_the_signal_takes_its_worker_with_it(make_cluster):
+    cluster = make_cluster(slurm_conf=["KillWait=600"])
+    worker = f'setsid sh -c "trap : USR1 TERM; {STARTED}; while :; do sleep 0.1; done"'
+    job = cluster.start("--comment=recover=signal=USR1,grace=600", script=f"srun sh -c '{worker}; true'")
+
+    cluster.break_gpu("gsp-timeout")
+
+    assert cluster.wait_for_run(job, 1) == ["n2"]
+
+
 def test_a_job_that_does_not_answer_is_requeued_when_its_grace_ends(cluster):
     job = cluster.start("--comment=project x; recover=grace=2,signl=USR1")
 

@@ -77,10 +77,23 @@ def test_a_job_that_forbids_requeueing_is_left_alone_and_the_reset_waits(cluster
     time.sleep(2)
     assert (cluster.field(job, "State"), cluster.resets()) == ("RUNNING", [0, 0, 0, 0])
     assert cluster.drain_reason().startswith("slurmrecover:")
-    assert "without --requeue" in cluster.output("slurmrecover", "explain", job, node="n2")
+    assert "--no-requeue" in cluster.output("slurmrecover", "explain", job, node="n2")
     cluster.output("scancel", job)
     cluster.wait_until_settled()
     assert (cluster.resets(), cluster.drain_reason()) == ([1, 0, 0, 0], "")
+
+
+def test_explain_knows_the_saved_step_of_a_job_that_is_not_restarted(cluster):
+    job = cluster.submit_python("counter.py", nodes=1, options=["--no-requeue"])
+    cluster.wait_for_output(job, "step 3 begins")
+
+    cluster.break_gpu("contained-ecc")
+
+    cluster.wait_for_state(job, "FAILED")
+    cluster.wait_until_settled()
+    newest = max(int(path.name[5:]) for path in cluster.folder.glob("ckpt/*/step-*"))
+    assert f"Saved:   step {newest}," in cluster.output("slurmrecover", "explain", job)
+    assert "Could not" not in cluster.output("slurmrecover", "events")
 
 
 def test_only_the_hit_task_of_an_array_restarts(cluster):

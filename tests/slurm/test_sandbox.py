@@ -86,6 +86,12 @@ def test_a_folder_with_someone_elses_files_is_refused(tmp_path, run_cli):
     assert (tmp_path / "bin/precious").exists()
 
 
+def test_a_wrong_line_for_slurm_is_named(tmp_path, run_cli):
+    ran = run_cli("sandbox", "up", tmp_path, "--slurm-conf", "Foo=1")
+
+    assert ran.returncode == 1 and "slurmctld did not start" in ran.stderr and "Foo" in ran.stderr
+
+
 def test_refusal_where_user_namespaces_are_off(tmp_path):
     # The limit belongs to the user namespace that this makes, not to the machine.
     script = (

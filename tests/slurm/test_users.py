@@ -29,7 +29,7 @@ def test_the_keeper_writes_as_the_jobs_user_who_cannot_command_the_daemon():
             assert "not your code" in cluster.output(*as_user, "slurmrecover", "explain", job, node="n2")
             events = cluster.output(*as_user, "slurmrecover", "events")
             assert f"Requeued job {job}" in events
-            assert (f"Job {others} holds" not in events) == IS_ROOT
+            assert (f"Job {others} was using" not in events) == IS_ROOT
             assert ("Only root" in cluster.run(*as_user, "slurmrecover", "pause").stderr) == IS_ROOT
             forged = cluster.run(*as_user, "env", f"SLURM_JOB_ID={others}", "slurmrecover", "notice", "--ack")
             assert ("not a job of yours" in forged.stderr) == IS_ROOT

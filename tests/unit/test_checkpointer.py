@@ -241,6 +241,15 @@ def test_bad_arguments(tmp_path, state, options, words):
         ckpt.save(0)
 
 
+def test_steps_count_the_whole_run(tmp_path):
+    with Checkpointer(tmp_path, {}) as ckpt:
+        assert (list(ckpt.steps(2)), list(ckpt.steps(4))) == ([0, 1], [2, 3])
+        with pytest.raises(CheckpointError, match="all epochs' steps"):
+            list(ckpt.steps(4))
+        with pytest.raises(CheckpointError, match="whole number"):
+            list(ckpt.steps(1e3))
+
+
 def test_several_ranks_that_cannot_agree_are_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
 

@@ -34,6 +34,12 @@ def test_a_wrong_option_is_named_and_the_others_count(wrong):
     assert wrong in options.problems[0]
 
 
+def test_options_without_the_word_recover_are_pointed_out():
+    options = parse_options("signal=USR1,grace=60")
+
+    assert options.signal is None and "put recover= before them" in options.problems[0]
+
+
 @given(st.text())
 def test_no_comment_breaks_the_parser(text):
     assert parse_options(f"recover={text}").asked
