@@ -1,41 +1,25 @@
-"""The daemon's settings, and errors that point at the line to mend."""
+"""The daemon's settings."""
 
-import difflib
 import os
-import re
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
-import yaml
-from msgspec import Meta, Struct
+from msgspec import Meta
 
-from slurmrecover.core.options import parse_duration
+from slurmrecover import settings_file
+from slurmrecover.core.faults import Culprit, Remedy, Restart, Scope, Severity
 from slurmrecover.core.state import Policy
-from slurmrecover.errors import SlurmRecoverError
-from slurmrecover.text import decode
+from slurmrecover.settings_file import AbsolutePath, ConfigError, Deadline, Duration, Section
 
 DEFAULT_PATH = Path("/etc/slurmrecover/config.yaml")
-
-_DURATION = {"duration": True}
-Duration = Annotated[float, Meta(ge=0, le=30 * 86400, extra=_DURATION)]
-Deadline = Annotated[float, Meta(gt=0, le=30 * 86400, extra=_DURATION)]
-AbsolutePath = Annotated[str, Meta(pattern="^/")]
-
-
-class ConfigError(SlurmRecoverError):
-    pass
 
 
 class Mode(Enum):
     OBSERVE = "observe"
     ACT = "act"
     PAUSED = "paused"
-
-
-class Section(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
 
 
 class Actions(Section, frozen=True):
@@ -65,11 +49,25 @@ class Keeper(Section, frozen=True):
     memory_percent: Annotated[float, Meta(ge=0, le=100)] = 80.0
 
 
+class Faults(Section, frozen=True):
+    burst_window: Duration = 5.0
+    blame_window: Duration = 120.0
+    suspect_users: Annotated[int, Meta(ge=2)] = 2
+    suspect_window: Duration = 86400.0
+
+
 class Gpus(Section, frozen=True):
     gres_order: tuple[Annotated[int, Meta(ge=0)], ...] = ()
-    burst_window: Duration = 5.0
+    poll_interval: Deadline = 30.0
     read_timeout: Deadline = 10.0
+    hang_timeout: Deadline = 60.0
     reset_timeout: Deadline = 180.0
+
+
+class Network(Section, frozen=True):
+    ports: tuple[str, ...] = ()
+    flap: Duration = 5.0
+    settle: Duration = 60.0
 
 
 class Slurm(Section, frozen=True):
@@ -85,7 +83,35 @@ class Paths(Section, frozen=True):
     state: AbsolutePath = "/var/lib/slurmrecover"
     run: AbsolutePath = "/run/slurmrecover"
     kernel_log: AbsolutePath = "/dev/kmsg"
+    syslog: AbsolutePath | None = None
     driver_proc: AbsolutePath = "/proc/driver/nvidia"
+    sysfs: AbsolutePath = "/sys"
+
+
+class Rule(Section, frozen=True, omit_defaults=True):
+    """What a site leaves out stays as the built-in rule has it."""
+
+    explanation: str | None = None
+    severity: Severity | None = None
+    scope: Scope | None = None
+    culprit: Culprit | None = None
+    action: Remedy | None = None
+    restart: Restart | None = None
+    taints: bool | None = None
+    memory: bool | None = None
+    symptom: bool | None = None
+    collateral: bool | None = None
+    escalates: Literal["never", "if-fatal", "across-users"] | None = None
+    ignore: bool | None = None
+    kind: str | None = None
+    match: str | tuple[str, ...] | None = None
+    not_at_boot: bool | None = None
+
+
+class Rules(Section, frozen=True):
+    xids: dict[Annotated[int, Meta(ge=0)], Rule] = {}  # noqa: RUF012
+    sxids: dict[Annotated[int, Meta(ge=0)], Rule] = {}  # noqa: RUF012
+    named: dict[str, Rule] = {}  # noqa: RUF012
 
 
 class Config(Section, frozen=True):
@@ -93,9 +119,12 @@ class Config(Section, frozen=True):
     actions: Actions = Actions()
     jobs: Jobs = Jobs()
     keeper: Keeper = Keeper()
+    faults: Faults = Faults()
     gpus: Gpus = Gpus()
+    network: Network = Network()
     slurm: Slurm = Slurm()
     paths: Paths = Paths()
+    rules: Rules = Rules()
 
     @property
     def policy(self) -> Policy:
@@ -105,7 +134,10 @@ class Config(Section, frozen=True):
             default_grace=self.jobs.default_grace,
             max_grace=self.jobs.max_grace,
             poison_margin=self.jobs.poison_margin,
-            burst_window=self.gpus.burst_window,
+            burst_window=self.faults.burst_window,
+            blame_window=self.faults.blame_window,
+            suspect_users=self.faults.suspect_users,
+            suspect_window=self.faults.suspect_window,
         )
 
 
@@ -117,8 +149,13 @@ def load_default() -> Config:
     return load(DEFAULT_PATH) if os.path.lexists(DEFAULT_PATH) else Config()
 
 
+def load_if_readable() -> Config:
+    """For commands that anyone may run."""
+    return load_default() if os.access(DEFAULT_PATH, os.R_OK) else Config()
+
+
 def slurm_settings() -> Slurm:
-    """For commands that anyone may run, also where the config cannot be read."""
+    """Also where the config is wrong, which a job's owner cannot mend."""
     try:
         return load_default().slurm
     except ConfigError:
@@ -126,112 +163,4 @@ def slurm_settings() -> Slurm:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """The settings that the file gives, checked, as plain data."""
-    try:
-        document = yaml.compose(decode(path.read_bytes()), yaml.SafeLoader)
-    except OSError as error:
-        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8.") from None
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        problem = "indent with spaces, not tabs" if "'\\t'" in str(error.problem) else error.problem
-        raise ConfigError(f"{path}, line {mark.line + 1 if mark else 1}: this is not YAML ({problem}).") from None
-    except yaml.YAMLError:
-        raise ConfigError(f"{path} holds control characters; save it as plain UTF-8 text.") from None
-    checker = _Checker(path)
-    settings = checker.section(document, Config, "") if document else {}
-    if checker.problems:
-        raise ConfigError("\n".join(checker.problems))
-    return settings
-
-
-class _Checker:
-    """Walks the YAML nodes rather than their values, because only nodes know their line."""
-
-    def __init__(self, path: Path) -> None:
-        self.problems: list[str] = []
-        self._path = path
-
-    def section(self, node: yaml.Node, kind: type[Section], prefix: str) -> dict[str, Any]:
-        fields = {field.name: field.type for field in msgspec.structs.fields(kind)}
-        if node.tag.endswith(":null"):
-            return {}
-        if not isinstance(node, yaml.MappingNode):
-            what = repr(prefix.rstrip(".")) if prefix else "the config"
-            self._report(node, f"{what} must hold lines of 'key: value', with the keys {', '.join(fields)}")
-            return {}
-        values: dict[str, Any] = {}
-        for key_node, value_node in node.value:
-            key = key_node.value if isinstance(key_node.value, str) else "?"
-            if key not in fields:
-                self._report(key_node, f"unknown key {prefix + key!r}; {_suggest_key(key, prefix, list(fields))}")
-            elif key in values:
-                self._report(key_node, f"{prefix + key!r} is given twice; keep one")
-            elif _is_section(fields[key]):
-                values[key] = self.section(value_node, fields[key], f"{prefix}{key}.")
-            else:
-                values[key] = self._value(value_node, fields[key], prefix + key)
-        return values
-
-    def _value(self, node: yaml.Node, kind: Any, key: str) -> Any:
-        info = msgspec.inspect.type_info(kind)
-        try:
-            if isinstance(info, msgspec.inspect.Metadata) and info.extra == _DURATION:
-                # From the text, since YAML reads 1:30 as 90 and 010 as 8.
-                value = parse_duration(node.value if isinstance(node.value, str) else "...")
-            else:
-                value = yaml.SafeLoader("").construct_document(node)
-            checked = msgspec.convert(value, kind, strict=False)  # templates quote numbers
-            if isinstance(checked, tuple) and (repeated := [each for each in checked if checked.count(each) > 1]):
-                raise ValueError(f"it lists {repeated[0]} twice")
-            return msgspec.to_builtins(checked)
-        except (ValueError, yaml.YAMLError, msgspec.ValidationError) as error:
-            self._report(node, f"{key!r}: {_advice(info, node, error)}")
-            return None
-
-    def _report(self, node: yaml.Node, problem: str) -> None:
-        ending = "" if problem.endswith("?") else "."
-        self.problems.append(f"{self._path}, line {node.start_mark.line + 1}: {problem}{ending}")
-
-
-def _is_section(kind: object) -> bool:
-    return isinstance(kind, type) and issubclass(kind, Section)
-
-
-def all_keys() -> list[str]:
-    keys = []
-    for top in msgspec.structs.fields(Config):
-        inner = [field.name for field in msgspec.structs.fields(top.type)] if _is_section(top.type) else []
-        keys += [f"{top.name}.{name}" for name in inner] or [top.name]
-    return keys
-
-
-def _suggest_key(key: str, prefix: str, siblings: list[str]) -> str:
-    everywhere = {full.rpartition(".")[2]: full for full in all_keys()}
-    everywhere |= {name: prefix + name for name in siblings}
-    if close := difflib.get_close_matches(key.lower().replace("-", "_").rpartition(".")[2], everywhere, n=1):
-        section, _, name = everywhere[close[0]].rpartition(".")
-        if section == prefix.rstrip("."):
-            return f"did you mean {name!r}?"
-        return f"did you mean {name!r}, {f'indented under {section!r}' if section else 'not indented'}?"
-    return f"the keys here are {', '.join(siblings)}"
-
-
-def _advice(info: msgspec.inspect.Type, node: yaml.Node, error: Exception) -> str:
-    given = repr(node.value) if isinstance(node.value, str) else "this"
-    match info:
-        case msgspec.inspect.EnumType(cls=kind):
-            return f"{given} is not one of {', '.join(member.value for member in kind)}"
-        case msgspec.inspect.LiteralType(values=choices):
-            return f"{given} is not one of {', '.join(map(str, choices))}"
-        case msgspec.inspect.BoolType():
-            return f"{given} is not true or false"
-        case msgspec.inspect.IntType():
-            return f"{given} is not a whole number of 0 or more"
-        case msgspec.inspect.VarTupleType() if not isinstance(node, yaml.SequenceNode):
-            return f"{given} is not a list; write it in brackets, like [a, b]"
-    if "matching regex" in str(error):
-        return f"{given} is not an absolute path"
-    return re.sub(r"^Expected", "expected", str(error).splitlines()[0].replace("`", ""))
+    return settings_file.read(path, Config)

@@ -9,4 +9,5 @@ def decode(data: bytes, errors: str = "strict") -> str:
 
 def printable(text: str, limit: int = 1000) -> str:
     """One line that cannot drive a terminal."""
-    return "".join(character if character.isprintable() else " " for character in text[:limit]).strip()
+    text = text[:limit]
+    return (text if text.isprintable() else "".join(each if each.isprintable() else " " for each in text)).strip()

@@ -25,7 +25,8 @@ class Cluster(Sandbox):
     python = sys.executable
 
     def submit(self, script, *options, gpus=1):
-        defaults = ["--parsable", "--requeue", "--open-mode=append", "--output=%j.out", f"--gres=gpu:{gpus}"]
+        defaults = ["--parsable", "--requeue", "--open-mode=append", "--output=%j.out"]
+        defaults += [] if any(option.startswith("--gres") for option in options) else [f"--gres=gpu:{gpus}"]
         return self.output("sbatch", *defaults, *options, "--wrap", script)
 
     def start(self, *options, nodes=1, gpus=1, script=SLEEPER):

@@ -56,7 +56,7 @@ async def _explain(job: str, slurm: SlurmCommands) -> Explanation:
         by_attempt[entry.attempt] = local if local and "requeue" not in entry.phases and local.outcome else entry
     if record is None and comment is None and not known:
         raise failure or SlurmRecoverError(
-            f"Slurm has no record of job {job}; if it ended a while ago, run this on the node whose GPU failed."
+            f"Slurm has no record of job {job}; if it ended a while ago, run this on the node that failed."
         )
     problems = [*parse_options(record.comment).problems] if record else []
     if record and record.state == "FAILED" and record.restarts not in by_attempt:
@@ -76,8 +76,8 @@ def _from_journal(job: int) -> list[Interruption]:
 def in_words(explanation: Explanation) -> str:
     count = len(explanation.interruptions)
     state = f"is {explanation.state}" if explanation.state else "has ended"
-    hits = {0: "No hardware fault is on its record", 1: "A GPU fault hit it once"}.get(
-        count, f"GPU faults hit it {count} times"
+    hits = {0: "No hardware fault is on its record", 1: "A fault hit it once"}.get(
+        count, f"Faults hit it {count} times"
     )
     lines = [f"Job {explanation.job} {state}. {hits}.", *explanation.problems]
     for interruption in explanation.interruptions:
@@ -89,7 +89,7 @@ def _paragraph(hit: Interruption, said: list[str]) -> list[str]:
     lines = [
         f"Run {hit.attempt + 1}, {_clock(hit.at)}: {hit.gpu} on node {hit.node} failed.",
         f"  What:    {hit.cause} ({', '.join(hit.codes)}).",
-        "  Cause:   the GPU or its driver, not your code.",
+        f"  Cause:   {'the hardware, or your code' if hit.doubtful else 'the hardware or its driver, not your code'}.",
         f"  Saved:   {_saved(hit)}",
     ]
     if hit.suspect_since is not None:

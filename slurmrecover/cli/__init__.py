@@ -18,7 +18,9 @@ _MODULES = {
     "pause": "pause",
     "resume": "pause",
     "sandbox": "sandbox",
+    "scan": "scan",
     "status": "status",
+    "xid": "xid",
 }
 
 

@@ -3,6 +3,7 @@ from pathlib import Path
 import click
 
 from slurmrecover.config import load
+from slurmrecover.rules.book import Rulebook
 
 
 @click.group()
@@ -14,4 +15,6 @@ def config() -> None:
 @click.argument("file", type=click.Path(path_type=Path))
 def check(file: Path) -> None:
     """Say what is wrong with FILE, if anything."""
-    click.echo(f"{file} is valid. The mode is {load(file).mode.value}.")
+    settings = load(file)
+    Rulebook(settings.rules)
+    click.echo(f"{file} is valid. The mode is {settings.mode.value}.")

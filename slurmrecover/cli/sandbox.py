@@ -6,7 +6,7 @@ import click
 
 from slurmrecover import config
 from slurmrecover.sandbox.cluster import Sandbox
-from slurmrecover.sandbox.faults import FAULTS, driver_messages
+from slurmrecover.sandbox.faults import FAULTS, messages_in
 from slurmrecover.sandbox.layout import Plan
 from slurmrecover.sandbox.programs import find_programs
 
@@ -29,6 +29,8 @@ def prepare() -> None:
 @_folder
 @click.option("--nodes", default=4, show_default=True, type=click.IntRange(1, 64))
 @click.option("--gpus", default=4, show_default=True, type=click.IntRange(1, 16), help="GPUs a node.")
+@click.option("--mig", default=0, type=click.IntRange(0, 7), help="Cut each GPU into this many MIG instances.")
+@click.option("--shards", default=0, type=click.IntRange(0, 16), help="Let jobs share each GPU in this many shards.")
 @click.option("--config", "config_file", type=_FILE, help="Settings for every node's daemon.")
 @click.option("--slurm-conf", multiple=True, metavar="LINE", help="A line to add to slurm.conf.")
 @click.option("--reset-seconds", default=2.0, show_default=True, type=click.FloatRange(0), help="A GPU reset's time.")
@@ -36,13 +38,15 @@ def up(
     folder: Path,
     nodes: int,
     gpus: int,
+    mig: int,
+    shards: int,
     config_file: Path | None,
     slurm_conf: tuple[str, ...],
     reset_seconds: float,
 ) -> None:
     """Start a sandbox in DIR, and return when it is ready."""
     settings = config.read_settings(config_file) if config_file else {}
-    Sandbox(folder).up(Plan(nodes, gpus, reset_seconds, slurm_conf, settings))
+    Sandbox(folder).up(Plan(nodes, gpus, reset_seconds, slurm_conf, settings, mig=mig, shards=shards))
     click.echo(f"The sandbox is up. Try: slurmrecover sandbox exec {shlex.quote(str(folder))} -- sinfo")
 
 
@@ -58,22 +62,23 @@ def exec_(folder: Path, node: str, command: tuple[str, ...]) -> None:
 @sandbox.command(epilog=f"NAME is one of: {', '.join(FAULTS)}.")
 @_folder
 @click.option("--node", required=True)
-@click.option("--gpu", required=True, type=int, help="The GPU's GRES index.")
+@click.option("--gpu", default=0, show_default=True, help="The GPU's GRES index.")
 @click.argument("name", required=False, metavar="[NAME]", type=click.Choice(list(FAULTS)))
 @click.option("--log", type=_FILE, help="Replay this kernel log excerpt as that GPU's.")
 @click.option("--linger", default=0.0, type=click.FloatRange(0), help="Seconds until the GPU's processes die.")
 @click.option("--nvml-only", is_flag=True, help="Write nothing to the kernel log.")
+@click.option("--silent", is_flag=True, help="Nor raise NVML events: only its counters and flags change.")
 def fault(
-    folder: Path, node: str, gpu: int, name: str | None, log: Path | None, linger: float, nvml_only: bool
+    folder: Path, node: str, gpu: int, name: str | None, log: Path | None, linger: float, nvml_only: bool, silent: bool
 ) -> None:
-    """Make a GPU fail."""
+    """Make a GPU, or another part of a node, fail."""
     if name and not log:
         messages = FAULTS[name]
     elif log and not name:
-        messages = driver_messages(log.read_bytes())
+        messages = messages_in(str(log))
     else:
         raise click.UsageError(f"Give either --log FILE or one of: {', '.join(FAULTS)}.")
-    Sandbox(folder).fault(node, gpu, messages, linger, logged=not nvml_only)
+    Sandbox(folder).fault(node, gpu, messages, linger, logged=not (nvml_only or silent), announced=not silent)
 
 
 @sandbox.command()

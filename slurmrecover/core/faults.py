@@ -1,22 +1,44 @@
-"""What went wrong, and what it calls for."""
+"""What went wrong, where, and what it calls for."""
 
 from enum import Enum
+from functools import cached_property
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+UNKNOWN_GPU = "unknown"  # for a line that gives no address
+ANY_CODE = 0
 
 
-class Remedy(Enum):
-    """From mildest to strongest."""
+class _Ranked(Enum):
+    @cached_property
+    def rank(self) -> int:
+        return list(type(self)).index(self)
 
+
+class Remedy(_Ranked):
     NONE = "none"
     RESTART_APP = "restart-app"
+    AWAIT_LINK = "await-link"
     RESET_GPU = "reset-gpu"
     REBOOT = "reboot"
+    DRAIN = "drain"
     REPLACE = "replace"
 
-    @property
-    def strength(self) -> int:
-        return list(Remedy).index(self)
+
+class Severity(_Ranked):
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+    FATAL = "fatal"
+
+
+class Scope(Enum):
+    PROCESS = "process"
+    MIG_INSTANCE = "mig-instance"
+    GPU = "gpu"
+    NVLINK_DOMAIN = "nvlink-domain"
+    NODE = "node"
 
 
 class Culprit(Enum):
@@ -25,40 +47,115 @@ class Culprit(Enum):
     EITHER = "either"
 
 
-class Diagnosis(Struct, frozen=True, forbid_unknown_fields=True):
+class Restart(_Ranked):
+    """Which of the jobs in a fault's scope are restarted. Each includes those before it."""
+
+    NONE = "none"
+    FAILED = "failed"
+    MULTI_NODE = "multi-node"
+    ALL = "all"
+
+
+class Diagnosis(Struct, frozen=True, omit_defaults=True):
     """What one kind of fault means."""
 
     explanation: str
-    remedy: Remedy = Remedy.NONE
+    severity: Severity = Severity.WARNING
+    scope: Scope = Scope.GPU
     culprit: Culprit = Culprit.EITHER
+    remedy: Remedy = Remedy.NONE
+    restart: Restart = Restart.NONE
     taints: bool = False  # results computed on the GPU may be silently wrong
     memory: bool = False  # a repair must leave no row or page waiting
+    symptom: bool = False  # it follows from another fault of the same part
+    collateral: bool = False  # it follows from a fault of any part
 
     @property
     def needs_repair(self) -> bool:
-        return self.remedy.strength >= Remedy.RESET_GPU.strength
+        return self.remedy.rank > Remedy.RESTART_APP.rank
 
     @property
     def hits_jobs(self) -> bool:
-        return self.needs_repair or (self.remedy is Remedy.RESTART_APP and self.culprit is Culprit.HARDWARE)
+        return self.restart.rank > Restart.FAILED.rank
+
+    @property
+    def is_urgent(self) -> bool:
+        return self.needs_repair or self.hits_jobs
+
+    def disarmed(self) -> "Diagnosis":
+        return replace(self, remedy=Remedy.NONE, restart=Restart.NONE, taints=False)
 
 
-class Fault(Struct, frozen=True):
+# A machine check is how a memory error arrives, so both belong to one incident.
+_SUBJECTS = {"mce": "host-memory"}
+_PLACES = {
+    "host-memory": "host memory",
+    "mce": "a processor",
+    "network": "the network",
+    "pcie": "the PCIe bus",
+    "sxid": "the NVSwitch",
+    "storage": "storage",
+}
+
+
+class Fault(Struct, frozen=True, omit_defaults=True):
     kind: str
-    code: int | None
-    pci: str
+    name: str  # of its rule
     diagnosis: Diagnosis
+    code: int | None = None
+    pci: str | None = None  # of the device that the line names
+    gpu: str | None = None  # the address of the GPU that suffers it
+    instance: int | None = None  # its MIG instance
+    part: str = ""  # a port, disk, memory module or PCI function
+    pid: int | None = None  # only where the kernel names the process that it kills
+    job: int | None = None  # of that process: 0 if it has none, None if it was gone
+    peers: tuple[str, ...] | None = None  # the GPU's NVLink domain; None if unknown
+    escalation: Diagnosis | None = None  # what it means once it is confirmed, or seen across users
+    confirms: int | None = None  # the code of a doubtful Xid that this one shows to be real
     line: str = ""
     source: str = ""
     at: float = 0.0  # this boot's monotonic clock, as are all times in the core but those named wall
+    again: float = 0.0  # its last repeat
     wall: float = 0.0
 
     @property
     def label(self) -> str:
-        return self.kind if self.code is None else f"Xid {self.code}"
+        return self.name if self.code is None else f"{'SXid' if self.kind == 'sxid' else 'Xid'} {self.code}"
+
+    @property
+    def subject(self) -> str:
+        """Faults of one subject can be one incident."""
+        return self.gpu or _SUBJECTS.get(self.kind, self.kind)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for a repeat. NVML gives a code alone, so the log's line for the same code may still say more."""
+        return self.name, self.diagnosis.explanation, self.gpu, self.instance, self.part, self.pid, self.confirms
+
+    @property
+    def latest(self) -> float:
+        return max(self.at, self.again)
 
     def wall_time(self, moment: float) -> float:
         return self.wall + moment - self.at
+
+    def place(self, gpus: tuple["Gpu", ...]) -> str:
+        if self.gpu is None:
+            place, detail = _PLACES.get(self.kind, "the host"), self.part or self.pci
+            return f"{place} ({detail})" if detail else place
+        if self.gpu == UNKNOWN_GPU:
+            return "a GPU without an address"
+        index = next((gpu.index for gpu in gpus if gpu.pci == self.gpu), None)
+        name = f"GPU {self.gpu}" if index is None else f"GPU {index} ({self.gpu})"
+        return name if self.instance is None else f"MIG instance {self.instance} of {name}"
+
+
+class Instance(Struct, frozen=True):
+    """A compute instance of a GPU in MIG mode, which Slurm hands out as a GPU of its own."""
+
+    id: int  # of its GPU instance, as in an Xid line
+    minor: int  # of its file in /dev/nvidia-caps
+    index: int | None = None
 
 
 class Gpu(Struct, frozen=True):
@@ -66,8 +163,10 @@ class Gpu(Struct, frozen=True):
     uuid: str
     minor: int
     model: str
-    index: int | None  # Slurm's GRES index; None for a GPU that Slurm does not hand out
+    index: int | None  # Slurm's GRES index; None for a GPU that Slurm does not hand out whole
+    instances: tuple[Instance, ...] = ()
+    bridges: tuple[str, ...] = ()  # the PCI functions above it
 
-
-def gpu_name(gpu: Gpu | None, pci: str) -> str:
-    return f"GPU {pci}" if gpu is None or gpu.index is None else f"GPU {gpu.index} ({pci})"
+    def indexes(self, instance: int | None = None) -> frozenset[int]:
+        named = [each for each in self.instances if each.id == instance] or self.instances
+        return frozenset(index for index in (self.index, *(each.index for each in named)) if index is not None)

@@ -1,41 +1,96 @@
-"""Merges a GPU's faults into incidents, and finds the jobs that they hit."""
+"""Merges faults into incidents, and starts what each calls for."""
 
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from slurmrecover.core import recovery, repair
-from slurmrecover.core.faults import Culprit, Fault, gpu_name
-from slurmrecover.core.jobs import JobRecord
-from slurmrecover.core.messages import Action, Note, Occupant, Poison
-from slurmrecover.core.state import Incident, Job, NodeState
+from slurmrecover.core import attribution, repair, suspicion
+from slurmrecover.core.faults import ANY_CODE, Culprit, Fault, Restart
+from slurmrecover.core.messages import Action, Note
+from slurmrecover.core.state import Incident, NodeState
 from slurmrecover.core.state import RepairPhase as Phase
 
-_MOST_CODES = 32
-_CLOCK_SLACK = 1.0  # Slurm gives start times in whole seconds
+_MOST_FAULTS = 32
+_MOST_INCIDENTS = 64
+_REPEAT_SECONDS = 50.0  # hung firmware times out every 6 or 45 s
+_NOISE_SECONDS = 3600.0
+_AFTERMATH_SECONDS = 600.0
 
 
 def on_fault(state: NodeState, fault: Fault) -> Iterator[Action]:
-    incident = state.incidents.get(fault.pci)
+    for each in traced(state, fault):
+        yield from _take(state, each)
+        if implied := suspicion.across_users(state, each) or _confirmed(state, each):
+            yield from _take(state, implied)
+
+
+def traced(state: NodeState, fault: Fault) -> list[Fault]:
+    """A PCIe error is a fault of each GPU at or beneath its port. Other devices' drivers speak for themselves."""
+    if fault.kind != "pcie":
+        return [fault]
+    beneath = [gpu for gpu in state.gpus if gpu.pci == fault.pci or fault.part in gpu.bridges]
+    return [replace(fault, gpu=gpu.pci) for gpu in beneath] or [replace(fault, diagnosis=fault.diagnosis.disarmed())]
+
+
+def _confirmed(state: NodeState, fault: Fault) -> Fault | None:
+    incident = state.incidents.get(fault.subject)
+    for doubtful in incident.faults if incident and fault.confirms is not None else ():
+        fits = fault.confirms in (doubtful.code, ANY_CODE) and fault.at - doubtful.latest <= _REPEAT_SECONDS
+        if fits and doubtful.escalation and doubtful.diagnosis.culprit is not Culprit.USER:
+            return replace(doubtful, diagnosis=doubtful.escalation, escalation=None, at=fault.at, wall=fault.wall)
+    return None
+
+
+def _take(state: NodeState, fault: Fault) -> Iterator[Action]:
+    incident = state.incidents.get(fault.subject)
     if incident is not None and _belongs(state, incident, fault):
+        yield from _merge(state, incident, fault)
+    elif origin := _origin(state, fault):
+        incident, fault = origin, replace(fault, diagnosis=fault.diagnosis.disarmed())
         yield from _merge(state, incident, fault)
     else:
         incident = _open(state, fault, incident)
-        yield _announce(incident, fault)
+        yield _announce(state, incident, fault)
         yield from _respond(incident)
+    if fault.diagnosis.restart is not Restart.NONE:
+        yield from attribution.ask_about_failures(state)
     if fault.diagnosis.taints:
-        yield from _poison(state, incident, fault)
+        yield from attribution.poison(state, incident, fault)
     for hit in state.recoveries.values():
         if hit.incident == incident.id:
             hit.codes = incident.codes
 
 
 def _belongs(state: NodeState, incident: Incident, fault: Fault) -> bool:
-    if fault.diagnosis.hits_jobs and _after_reset(incident, fault):
+    diagnosis, gap = fault.diagnosis, fault.at - incident.last_at
+    if diagnosis.is_urgent and _after_reset(incident, fault):
         return incident.phase is Phase.VERIFYING
-    if repair.is_active(incident) or fault.at - incident.last_at <= state.policy.burst_window:
+    if repair.is_active(incident) or gap <= state.policy.burst_window:
         return True
-    return incident.phase is not Phase.CLOSED and not fault.diagnosis.hits_jobs
+    if incident.phase is not Phase.CLOSED:
+        return diagnosis.symptom or not diagnosis.is_urgent or (gap <= _REPEAT_SECONDS and _is_repeat(incident, fault))
+    if incident.strongest.diagnosis.is_urgent:
+        return False
+    if fault.confirms is not None and any(each.escalation for each in incident.faults):
+        return gap <= _REPEAT_SECONDS
+    is_noise = diagnosis.restart is Restart.NONE and diagnosis.culprit is not Culprit.USER
+    return is_noise and gap <= _NOISE_SECONDS and _is_repeat(incident, fault)
+
+
+def _is_repeat(incident: Incident, fault: Fault) -> bool:
+    return any((known.name, known.part) == (fault.name, fault.part) for known in incident.faults)
+
+
+def _origin(state: NodeState, fault: Fault) -> Incident | None:
+    """The open incident of another part that explains this fault, as one GPU's hang stalls the whole driver."""
+    if not fault.diagnosis.collateral:
+        return None
+    for incident in state.incidents.values():
+        is_recent = fault.diagnosis.is_urgent or fault.at - incident.last_at <= _AFTERMATH_SECONDS
+        is_open = incident.phase is not Phase.CLOSED and incident.strongest.diagnosis.needs_repair
+        if is_open and is_recent and (incident.pci or incident.subject == "sxid"):
+            return incident
+    return None
 
 
 def _after_reset(incident: Incident, fault: Fault) -> bool:
@@ -43,98 +98,62 @@ def _after_reset(incident: Incident, fault: Fault) -> bool:
 
 
 def _open(state: NodeState, fault: Fault, earlier: Incident | None) -> Incident:
+    if len(state.incidents) >= _MOST_INCIDENTS:
+        over = [each for each in state.incidents.values() if each.phase is Phase.CLOSED and not each.surveying]
+        for each in sorted(over, key=lambda each: each.last_at)[: _MOST_INCIDENTS // 2]:
+            del state.incidents[each.subject]
     state.incident_count += 1
-    gpu = next((gpu for gpu in state.gpus if gpu.pci == fault.pci), None)
-    incident = state.incidents[fault.pci] = Incident(state.incident_count, fault.pci, gpu, (fault,), fault.at)
-    if earlier is not None and earlier.phase is not Phase.CLOSED and earlier.cause.diagnosis.needs_repair:
-        # What the GPU was waiting for, it still needs.
+    gpu = next((gpu for gpu in state.gpus if gpu.pci == fault.gpu), None)
+    incident = state.incidents[fault.subject] = Incident(state.incident_count, fault.subject, gpu, (fault,), fault.at)
+    if earlier is not None and earlier.phase is not Phase.CLOSED:
+        # What the part was waiting for, it still needs.
         incident.verdict = earlier.verdict
-        if not fault.diagnosis.needs_repair:
-            incident.faults += (earlier.cause,)
+        if not (incident.pci and fault.diagnosis.needs_repair):
+            waiting = (each for each in earlier.faults if each.diagnosis.needs_repair)
+            incident.faults += tuple(each for each in waiting if each.identity != fault.identity)[:_MOST_FAULTS]
     return incident
 
 
-def _announce(incident: Incident, fault: Fault) -> Note:
-    text = f"{fault.label} on {gpu_name(incident.gpu, fault.pci)}: {fault.diagnosis.explanation}."
-    if fault.diagnosis.culprit is Culprit.USER:
+def _announce(state: NodeState, incident: Incident, fault: Fault) -> Note:
+    text = f"{fault.label} on {fault.place(state.gpus)}: {fault.diagnosis.explanation}."
+    if fault.diagnosis.culprit is Culprit.USER and fault.gpu and not fault.diagnosis.is_urgent:
         text += " That is usually the application's own bug, and by itself calls for nothing."
     return Note("fault", text, incident=incident.id)
 
 
 def _merge(state: NodeState, incident: Incident, fault: Fault) -> Iterator[Action]:
     incident.last_at = max(incident.last_at, fault.at)
-    if fault.diagnosis.hits_jobs and _after_reset(incident, fault):
-        yield from repair.condemn(incident, f"it faulted again after its reset ({fault.label})")
-    # NVML gives a code alone, so the log's line for the same code may still say more.
-    if any((known.label, known.diagnosis) == (fault.label, fault.diagnosis) for known in incident.faults):
+    incident.count += 1
+    if fault.diagnosis.is_urgent and _after_reset(incident, fault):
+        yield from repair.condemn(incident, f"it faulted again after its repair ({fault.label})")
+    faults, identity = incident.faults, fault.identity
+    for place, known in enumerate(faults):
+        if known.identity == identity:
+            incident.faults = (*faults[:place], replace(known, again=fault.at), *faults[place + 1 :])
+            return
+    before = incident.strongest.diagnosis
+    if (
+        len(faults) >= _MOST_FAULTS * (1 + fault.diagnosis.is_urgent)
+        and fault.diagnosis.remedy.rank <= before.remedy.rank
+    ):
         return
-    if len(incident.faults) >= _MOST_CODES and not fault.diagnosis.hits_jobs:
-        return
-    if fault.label not in incident.codes:
-        yield _announce(incident, fault)
-    before = incident.cause.diagnosis
+    if fault.label not in incident.codes or fault.diagnosis.is_urgent > before.is_urgent:
+        yield _announce(state, incident, fault)
+    widens = attribution.widens(state, incident, fault)
     incident.faults += (fault,)
-    now = incident.cause.diagnosis
-    if now.needs_repair > before.needs_repair or now.hits_jobs > before.hits_jobs:
+    now = incident.strongest.diagnosis
+    if now.needs_repair > before.needs_repair or (widens and incident.phase is Phase.CLOSED and not now.needs_repair):
         yield from _respond(incident)
-    elif now.needs_repair and (verdict := repair.verdict_from_faults(incident)) and not incident.verdict:
+        return
+    if now.needs_repair and (verdict := repair.verdict_from_faults(incident)) and not incident.verdict:
         yield from repair.condemn(incident, verdict)
+    if widens:
+        yield from attribution.survey_again(incident)
 
 
 def _respond(incident: Incident) -> Iterator[Action]:
-    diagnosis = incident.cause.diagnosis
-    if diagnosis.needs_repair:
+    if incident.strongest.diagnosis.needs_repair:
         incident.verdict = incident.verdict or repair.verdict_from_faults(incident)
         yield from repair.enter(incident, Phase.DRAINING)
-    elif diagnosis.hits_jobs:
+    elif any(fault.diagnosis.hits_jobs for fault in incident.faults):
         yield from repair.enter(incident, Phase.SURVEYING)
-
-
-def _poison(state: NodeState, incident: Incident, fault: Fault) -> Iterator[Action]:
-    since = fault.at - state.policy.poison_margin
-    for job in state.jobs.values():
-        if incident.gres_index in job.gpus and job.since <= fault.at and job.suspect_since is None:
-            job.suspect_since = since
-            for hit in state.recoveries_of(job.id):
-                hit.suspect_since = since
-            yield Poison(job.id, since)
-            text = f"Job {job.id}'s state from just before this fault on is suspect, and will not be resumed from."
-            yield Note("job", text, incident.id, job.id, job.uid)
-
-
-def on_survey(state: NodeState, incident: Incident, occupants: tuple[Occupant, ...], now: float) -> Iterator[Action]:
-    """Slurm's list of the node's jobs is the truth: the hooks miss those that start while we are down."""
-    fault = max((each for each in incident.faults if each.diagnosis.hits_jobs), key=lambda each: each.at)
-    found = False
-    for occupant in occupants:
-        record = occupant.record
-        job = state.jobs.get(record.id)
-        if job and is_later_run(record, job):
-            job = None
-        gpus = occupant.allocation.gpus or (job.gpus if job else frozenset())
-        if incident.gres_index not in gpus or not _ran_at(fault, job, occupant):
-            continue
-        found = True
-        job = state.jobs[record.id] = job or Job(record.id, record.uid, gpus, record.restarts)
-        if not job.hit:
-            job.hit = True
-            if job.suspect_since is None and any(each.diagnosis.taints for each in incident.faults):
-                job.suspect_since = incident.cause.at - state.policy.poison_margin
-            # A requeue raises the count at once, but the run that was hit is still the one that is ending here.
-            run = record if job.attempt is None else replace(record, restarts=job.attempt)
-            yield from recovery.begin(state, incident, job, replace(occupant, record=run), now)
-    if not found:
-        yield Note("node", f"No job from before the fault is left on {incident.gpu_name}.", incident=incident.id)
-
-
-def is_later_run(record: JobRecord, job: Job) -> bool:
-    """The job ended and started again while no daemon heard its hooks."""
-    return record.running and job.attempt not in (None, record.restarts)
-
-
-def _ran_at(fault: Fault, job: Job | None, occupant: Occupant) -> bool:
-    """A fault from the log's backlog must not touch a job that started after it."""
-    if job is not None and 0 < job.since <= fault.at:
-        return True
-    started = occupant.record.started_wall
-    return started is not None and started <= fault.wall + (_CLOCK_SLACK if job is None else 0.0)

@@ -28,6 +28,7 @@ class Outcome(Enum):
     HARMLESS = "harmless"
     CONDEMNED = "condemned"
     SHARED = "shared"
+    LINK_DOWN = "link-down"
     WANTS_GRACE = "wants-grace"
     REPAIR_EXPECTED = "repair-expected"
 
@@ -44,6 +45,12 @@ class RecoveryAction(Struct, frozen=True):
     recovery: Recovery
     story: Interruption
     repeated: bool = False  # the daemon may have done it just before it died
+
+
+class Survey(Struct, frozen=True):
+    """List the node's jobs for this incident, whose repair goes on meanwhile."""
+
+    incident: int
 
 
 class Poison(Struct, frozen=True):
@@ -73,7 +80,8 @@ class Note(Struct, frozen=True):
     story: Interruption | None = None
 
 
-Action = RepairAction | RecoveryAction | Poison | AmendTrail | Note
+Answered = RepairAction | RecoveryAction | Survey  # their results go back into the core
+Action = Answered | Poison | AmendTrail | Note
 
 
 class Occupant(Struct, frozen=True):
@@ -108,6 +116,7 @@ class JobSeen(Struct, frozen=True):
     gpus: frozenset[int]
     attempt: int | None = None  # an epilog cannot tell
     starting: bool = False
+    failed: bool = False
 
 
 class JobPolled(Struct, frozen=True):
@@ -131,9 +140,15 @@ class PauseSet(Struct, frozen=True):
     paused: bool
 
 
+class SourceChanged(Struct, frozen=True):
+    """A source of faults has missed something, gone blind, or sees again."""
+
+    text: str
+
+
 class Finished(Struct, frozen=True):
-    action: RepairAction | RecoveryAction
+    action: Answered
     result: Result
 
 
-Event = Started | FaultSeen | JobSeen | JobPolled | JobReported | JobEnded | PauseSet | Finished
+Event = Started | FaultSeen | JobSeen | JobPolled | JobReported | JobEnded | PauseSet | SourceChanged | Finished

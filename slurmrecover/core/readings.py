@@ -1,4 +1,4 @@
-"""What NVML says about a GPU's memory, and what follows from it."""
+"""What NVML says about a GPU, and what follows from it."""
 
 from msgspec import Struct
 
@@ -11,9 +11,66 @@ class Reading(Struct, frozen=True):
     remap_failed: bool | None = None
     retirement_pending: bool | None = None
     uncorrected_errors: int | None = None
+    corrected_errors: int | None = None
+    retired_pages: int | None = None
+    sram_worn_out: bool | None = None
+    recovery_action: int | None = None  # the driver's advice, numbered as in Xid 154
+    slowed_by_hardware: bool | None = None
+    link_ends: tuple[str, ...] | None = None  # the PCI addresses at the far ends of its NVLinks
 
 
-REMAP_FAILED = "its memory row could not be remapped, so the GPU must be replaced"
+# The rule for each recovery action that the driver can advise.
+ADVICE = {
+    1: "advice-reset",
+    2: "advice-reboot",
+    3: "advice-drain-peers",
+    4: "advice-drain-and-reset",
+    5: "advice-imex",
+    6: "advice-reboot",  # a bus reset, which nvidia-smi does not do for us
+    7: "advice-reboot",
+}
+_RESET_STILL_ADVISED = (1, 2, 4, 6, 7)
+
+
+def findings(before: Reading | None, after: Reading, explained: bool) -> list[str]:
+    """The rules for what is new. A count that was up at the first look, or is `explained` by an Xid, is not news."""
+    old = before or Reading()
+
+    def rose(earlier: int | None, later: int | None) -> bool:
+        return not explained and earlier is not None and later is not None and later > earlier
+
+    was_pending = explained or old.remap_pending or old.retirement_pending
+    found = {
+        "ecc-uncorrected": rose(old.uncorrected_errors, after.uncorrected_errors),
+        "ecc-corrected": rose(old.corrected_errors, after.corrected_errors),
+        "remap-pending": (after.remap_pending or after.retirement_pending) and not was_pending,
+        "memory-retired": rose(old.remapped_rows, after.remapped_rows) or rose(old.retired_pages, after.retired_pages),
+        "remap-failed": after.remap_failed and not old.remap_failed,
+        "sram-worn-out": after.sram_worn_out and not old.sram_worn_out,
+        "gpu-slowed": after.slowed_by_hardware and not old.slowed_by_hardware,
+    }
+    if after.recovery_action in ADVICE and after.recovery_action != old.recovery_action:
+        found[ADVICE[after.recovery_action]] = True
+    return [rule for rule, is_new in found.items() if is_new]
+
+
+def nvlink_domain(pci: str, link_ends: dict[str, frozenset[str]]) -> tuple[str, ...] | None:
+    """The GPUs that NVLink joins to this GPU or switch, over any number of hops. None if that is unknown."""
+    reached = {pci}
+    while (
+        joined := {each for gpu, ends in link_ends.items() if reached & {gpu, *ends} for each in (gpu, *ends)} - reached
+    ):
+        reached |= joined
+    return tuple(sorted(reached & link_ends.keys())) if len(reached) > 1 else None
+
+
+def lasting_flaw(reading: Reading) -> str | None:
+    """What no reset cures."""
+    if reading.remap_failed:
+        return "its memory row could not be remapped, so the GPU must be replaced"
+    if reading.sram_worn_out:
+        return "its SRAM has had too many errors, so the GPU must be replaced"
+    return None
 
 
 def describe_offlining(reading: Reading) -> str:
@@ -26,8 +83,10 @@ def describe_offlining(reading: Reading) -> str:
 
 def flaw_after_repair(before: Reading | None, after: Reading, memory_fault: bool) -> str | None:
     """Why the GPU may not return to service, if there is a reason."""
-    if after.remap_failed:
-        return REMAP_FAILED
+    if flaw := lasting_flaw(after):
+        return flaw
+    if after.recovery_action in _RESET_STILL_ADVISED:
+        return "the driver still advises a reset or a reboot; reboot the node"
     if after.remap_pending:
         return "a row remap is still pending after the reset; reboot the node"
     if after.retirement_pending:

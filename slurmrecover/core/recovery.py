@@ -9,6 +9,7 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from slurmrecover.core import repair
+from slurmrecover.core.faults import Culprit, Fault
 from slurmrecover.core.messages import Action, Note, Occupant, Outcome, RecoveryAction, Result
 from slurmrecover.core.options import Options, parse_options
 from slurmrecover.core.state import Incident, Job, NodeState, Policy, Poller, Recovery
@@ -113,7 +114,9 @@ _STAGES = {
 }
 
 
-def begin(state: NodeState, incident: Incident, job: Job, occupant: Occupant, now: float) -> Iterator[Action]:
+def begin(
+    state: NodeState, incident: Incident, cause: Fault, job: Job, occupant: Occupant, now: float
+) -> Iterator[Action]:
     record, share = occupant.record, occupant.allocation.share
     options = parse_options(record.comment)
     previous = entry_for(record.admin_comment, record.restarts - 1)
@@ -124,9 +127,9 @@ def begin(state: NodeState, incident: Incident, job: Job, occupant: Occupant, no
         options=options,
         node=state.node,
         incident=incident.id,
-        cause=incident.cause,
+        cause=cause,
         codes=incident.codes,
-        gpu_name=incident.gpu_name,
+        place=cause.place(state.gpus),
         grace=_grace(state.policy, options, job),
         script_saves=options.to_batch_shell or Poller.SCRIPT in job.pollers,
         fruitless=0 if Poller.CHECKPOINTER in job.pollers else fruitless_before + 1,
@@ -135,7 +138,7 @@ def begin(state: NodeState, incident: Incident, job: Job, occupant: Occupant, no
         remarks=options.problems,
     )
     state.recoveries[recovery.key] = recovery
-    held = f"Job {record.target} was using {incident.gpu_name}"
+    held = f"Job {record.target} was using {recovery.place}"
     if refusal := _refusal(state.policy, recovery):
         yield from enter(state, recovery, Phase.FINISHING, f"{held} but is not restarted: {refusal}.", now)
     else:
@@ -215,10 +218,11 @@ def story(recovery: Recovery) -> Interruption:
     return Interruption(
         attempt=recovery.record.restarts,
         node=recovery.node,
-        gpu=recovery.gpu_name,
+        gpu=recovery.place,
         codes=recovery.codes,
         cause=cause.diagnosis.explanation,
         at=round(cause.wall, 3),
+        doubtful=not cause.diagnosis.is_urgent and cause.diagnosis.culprit is not Culprit.HARDWARE,
         suspect_since=wall(recovery.suspect_since),
         stopped_at=wall(recovery.entered.get(Phase.PLACING)),
         saved_step=recovery.saved_step,

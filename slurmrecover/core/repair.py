@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from slurmrecover.core.faults import Remedy
 from slurmrecover.core.jobs import REASON_PREFIX
 from slurmrecover.core.messages import Action, Note, Outcome, RepairAction, Result
-from slurmrecover.core.readings import REMAP_FAILED, describe_offlining, flaw_after_repair
+from slurmrecover.core.readings import describe_offlining, flaw_after_repair, lasting_flaw
 from slurmrecover.core.state import Incident, NodeState
 from slurmrecover.core.state import RepairPhase as Phase
 
@@ -29,9 +29,14 @@ TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
     },
     Phase.SURVEYING: {
         Outcome.HARMLESS:  (Phase.CLOSED, "{gpu} needs no repair."),
-        Outcome.WITHHELD:  (Phase.WITHHELD, "Would have kept the node out until {gpu} has had {remedy}."),
+        Outcome.WITHHELD:  (Phase.WITHHELD, "Would have kept the node out until {gpu} has {remedy}."),
         Outcome.CONDEMNED: (Phase.KEEPING_OUT, _STAYS_OUT),
+        Outcome.LINK_DOWN: (Phase.AWAITING_LINK, "The node stays out until its link is back."),
         None:              (Phase.INSPECTING, ""),
+    },
+    Phase.AWAITING_LINK: {
+        Outcome.DONE:      (Phase.VERIFYING, ""),
+        None:              (Phase.KEEPING_OUT, _STAYS_OUT),
     },
     Phase.INSPECTING: {
         Outcome.DONE:      (Phase.AWAITING_IDLE, "{detail}"),
@@ -52,7 +57,7 @@ TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
     },
     Phase.VERIFYING: {
         Outcome.DONE:      (Phase.RESUMING, "Verified {gpu}: {detail}."),
-        Outcome.SHARED:    (Phase.CLOSED, "Verified {gpu}: {detail}. The node stays out for another GPU."),
+        Outcome.SHARED:    (Phase.CLOSED, "Verified {gpu}: {detail}. The node stays out for another fault."),
         None:              (Phase.KEEPING_OUT, _STAYS_OUT),
     },
     Phase.RESUMING: {
@@ -69,8 +74,20 @@ TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
 }
 # fmt: on
 
-_NEEDS = {Remedy.RESET_GPU: "a reset", Remedy.REBOOT: "a reboot of the node", Remedy.REPLACE: "a technician"}
+_AWAITED = {
+    Remedy.AWAIT_LINK: "its link back",
+    Remedy.RESET_GPU: "had a reset",
+    Remedy.REBOOT: "had a reboot",
+    Remedy.DRAIN: "been looked at",
+    Remedy.REPLACE: "been replaced",
+}
+_VERDICTS = {
+    Remedy.REBOOT: "it needs a reboot of the node",
+    Remedy.DRAIN: "a person must look at it",
+    Remedy.REPLACE: "it must be replaced",
+}
 _FAILURES = {
+    Phase.AWAITING_LINK: "it is unknown whether the link is back",
     Phase.AWAITING_IDLE: "it is unknown whether the GPU is idle",
     Phase.RESETTING: "the reset failed",
     Phase.VERIFYING: "the GPU cannot be verified",
@@ -92,16 +109,22 @@ def expects_return(state: NodeState, incident_id: int) -> bool:
 
 
 def verdict_from_faults(incident: Incident) -> str:
+    if verdict := _VERDICTS.get(incident.remedy):
+        why = incident.strongest.diagnosis.explanation
+        return verdict if why == incident.cause.diagnosis.explanation else f"{why}, so {verdict}"
+    if incident.remedy is not Remedy.RESET_GPU:
+        return ""
     if incident.gpu is None:
         return "the driver does not list this GPU; reboot the node"
-    if incident.remedy.strength > Remedy.RESET_GPU.strength:
-        return f"a reset cannot cure this, so it needs {_NEEDS[incident.remedy]}"
+    if incident.gpu.instances:
+        return "a reset would remove its MIG instances; reset it and make them again, or reboot the node"
     return ""
 
 
 def drain_reason(incident: Incident) -> str:
     """`sinfo -R` shows 20 characters by default, which is just enough for the prefix and the Xid."""
-    return f"{REASON_PREFIX} {incident.summary}; {incident.verdict or 'to be reset once it is idle'}"
+    plan = "returns when the link does" if incident.ports else "to be reset once it is idle"
+    return f"{REASON_PREFIX} {incident.summary}; {incident.verdict or plan}"
 
 
 def enter(incident: Incident, phase: Phase, sentence: str = "") -> Iterator[Action]:
@@ -115,7 +138,7 @@ def enter(incident: Incident, phase: Phase, sentence: str = "") -> Iterator[Acti
 def condemn(incident: Incident, verdict: str) -> Iterator[Action]:
     """Stops a repair that has not touched the GPU yet. Otherwise the verdict counts at verification."""
     incident.verdict = verdict
-    if incident.phase in (Phase.INSPECTING, Phase.AWAITING_IDLE):
+    if incident.phase in (Phase.INSPECTING, Phase.AWAITING_IDLE, Phase.AWAITING_LINK):
         yield from enter(incident, Phase.KEEPING_OUT, _STAYS_OUT.format(verdict=verdict))
 
 
@@ -127,7 +150,7 @@ def advance(state: NodeState, incident: Incident, result: Result, now: float) ->
         incident.verdict = f"{_FAILURES[incident.phase]} ({detail.rstrip('.')})"
     if phase is Phase.WITHHELD:
         incident.withheld_in = Phase.DRAINING if incident.phase is Phase.SURVEYING else incident.phase
-    words = {"gpu": incident.gpu_name, "remedy": _NEEDS.get(incident.remedy), "verdict": incident.verdict}
+    words = {"gpu": incident.place, "remedy": _AWAITED.get(incident.remedy), "verdict": incident.verdict}
     yield from enter(incident, phase, sentence.format(detail=detail, **words))
 
 
@@ -143,43 +166,50 @@ def _judge(state: NodeState, incident: Incident, result: Result, now: float) -> 
             return _judge_need(incident), result.detail
         case Phase.INSPECTING, Outcome.DONE, reading if reading:
             incident.before = reading
-            if not reading.remap_failed:
+            if not (flaw := lasting_flaw(reading)):
                 return Outcome.DONE, describe_offlining(reading)
-            incident.verdict = REMAP_FAILED
+            incident.verdict = flaw
             return Outcome.CONDEMNED, ""
-        case Phase.RESETTING, Outcome.DONE | Outcome.ALREADY, _:
+        case Phase.RESETTING | Phase.AWAITING_LINK, Outcome.DONE | Outcome.ALREADY, _:
             incident.reset_at = now
         case Phase.VERIFYING, Outcome.DONE, reading if reading:
-            memory_fault = any(fault.diagnosis.memory for fault in incident.faults)
+            memory_fault = incident.pci is not None and any(fault.diagnosis.memory for fault in incident.faults)
             incident.verdict = incident.verdict or flaw_after_repair(incident.before, reading, memory_fault) or ""
             if incident.verdict:
                 return Outcome.CONDEMNED, ""
-            remapped = incident.before is not None and incident.before.remap_pending
-            found = "the bad row is remapped" if remapped else "it answers, and no memory awaits repair"
-            return Outcome.SHARED if _another_keeps_node_out(state, incident) else Outcome.DONE, found
+            return Outcome.SHARED if _another_keeps_node_out(state, incident) else Outcome.DONE, _evidence(incident)
     return result.outcome, result.detail
 
 
+def _evidence(incident: Incident) -> str:
+    if incident.pci is None:
+        return "its link has stayed up" if incident.ports else "it has had its reboot"
+    remapped = incident.before is not None and incident.before.remap_pending
+    return "the bad row is remapped" if remapped else "it answers, and no memory awaits repair"
+
+
 def _judge_need(incident: Incident) -> Outcome:
-    if not incident.cause.diagnosis.needs_repair:
+    if not incident.strongest.diagnosis.needs_repair:
         return Outcome.HARMLESS
     if incident.drained_at is None:
         return Outcome.WITHHELD
-    return Outcome.CONDEMNED if incident.verdict else Outcome.DONE
+    if incident.verdict:
+        return Outcome.CONDEMNED
+    return Outcome.LINK_DOWN if incident.ports else Outcome.DONE
 
 
 def _forget_overruled_verdicts(state: NodeState, incident: Incident) -> None:
     """The node was in service, so a person has overruled whatever kept it out before."""
     incident.verdict = verdict_from_faults(incident)
     for other in state.incidents.values():
-        if other.phase is Phase.KEPT_OUT:
+        if other.phase in (Phase.KEPT_OUT, Phase.AWAITING_LINK):
             other.phase = Phase.CLOSED
 
 
 def _another_keeps_node_out(state: NodeState, incident: Incident) -> bool:
     return any(
         other.id != incident.id
-        and other.cause.diagnosis.needs_repair
+        and other.strongest.diagnosis.needs_repair
         and other.phase not in (Phase.CLOSED, Phase.RESUMING)
         and (other.drained_at is not None or is_active(other))
         for other in state.incidents.values()

@@ -5,7 +5,7 @@ from enum import Enum
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from slurmrecover.core.faults import Fault, Gpu, Remedy, gpu_name
+from slurmrecover.core.faults import Culprit, Fault, Gpu, Remedy, Severity
 from slurmrecover.core.jobs import Allocation, JobRecord
 from slurmrecover.core.options import Options
 from slurmrecover.core.readings import Reading
@@ -19,6 +19,9 @@ class Policy(Struct, frozen=True):
     max_grace: float = 600.0
     poison_margin: float = 0.1
     burst_window: float = 5.0
+    blame_window: float = 120.0
+    suspect_users: int = 2
+    suspect_window: float = 86400.0
 
 
 class Poller(Enum):
@@ -37,6 +40,7 @@ class Job(Struct):
     gpus: frozenset[int]
     attempt: int | None
     since: float = 0.0  # 0: its prolog was missed
+    failed_at: float | None = None
     hit: bool = False
     pollers: frozenset[Poller] = frozenset()
     suspect_since: float | None = None
@@ -48,6 +52,7 @@ class RepairPhase(Enum):
     SURVEYING = "surveying"
     INSPECTING = "inspecting"
     AWAITING_IDLE = "awaiting-idle"
+    AWAITING_LINK = "awaiting-link"
     RESETTING = "resetting"
     VERIFYING = "verifying"
     RESUMING = "resuming"
@@ -58,13 +63,15 @@ class RepairPhase(Enum):
 
 
 class Incident(Struct):
-    """The faults of one GPU that belong together, and its repair."""
+    """The faults of one GPU, or of another part of the node, that belong together, and its repair."""
 
     id: int
-    pci: str
+    subject: str
     gpu: Gpu | None
     faults: tuple[Fault, ...]  # the first of each code
     last_at: float
+    count: int = 1
+    surveying: bool = False  # apart from its phase, for a job that has failed or a fault that reaches further
     phase: RepairPhase = RepairPhase.CLOSED
     withheld_in: RepairPhase = RepairPhase.DRAINING
     drained_at: float | None = None
@@ -74,29 +81,51 @@ class Incident(Struct):
     verdict: str = ""  # why the node must stay out
 
     @property
+    def strongest(self) -> Fault:
+        """The fault that decides what is done."""
+        return max(self.faults, key=lambda fault: (fault.diagnosis.remedy.rank, fault.diagnosis.restart.rank))
+
+    @property
     def cause(self) -> Fault:
-        """The first of the strongest faults: the others usually follow from it."""
-        return max(self.faults, key=lambda fault: (fault.diagnosis.remedy.strength, fault.diagnosis.hits_jobs))
+        """The first of the gravest faults that follow from no other. Applications also fail when their GPU does."""
+        roots = [fault for fault in self.faults if _is_root(fault)] or self.faults
+        return max(roots, key=lambda fault: (fault.diagnosis.is_urgent, fault.diagnosis.severity.rank))
 
     @property
     def remedy(self) -> Remedy:
-        return self.cause.diagnosis.remedy
+        return self.strongest.diagnosis.remedy
 
     @property
     def codes(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(fault.label for fault in self.faults))
 
     @property
-    def gpu_name(self) -> str:
-        return gpu_name(self.gpu, self.pci)
+    def pci(self) -> str | None:
+        """The address of its GPU, also of one that the driver does not list."""
+        return self.faults[0].gpu
 
     @property
-    def gres_index(self) -> int | None:
-        return self.gpu.index if self.gpu else None
+    def ports(self) -> tuple[str, ...]:
+        return tuple(fault.part for fault in self.faults if fault.diagnosis.remedy is Remedy.AWAIT_LINK)
+
+    @property
+    def indexes(self) -> frozenset[int]:
+        return self.gpu.indexes() if self.gpu else frozenset()
+
+    @property
+    def place(self) -> str:
+        fault = replace(self.faults[0], instance=None) if self.pci else self.cause
+        return fault.place((self.gpu,) if self.gpu else ())
 
     @property
     def summary(self) -> str:
-        return f"{self.cause.label} on {self.gpu_name}: {self.cause.diagnosis.explanation}"
+        return f"{self.cause.label} on {self.place}: {self.cause.diagnosis.explanation}"
+
+
+def _is_root(fault: Fault) -> bool:
+    diagnosis = fault.diagnosis
+    follows = diagnosis.symptom or diagnosis.collateral or diagnosis.severity is Severity.INFO
+    return not follows and (diagnosis.culprit is not Culprit.USER or fault.gpu is None)
 
 
 class RecoveryPhase(Enum):
@@ -124,7 +153,7 @@ class Recovery(Struct):
     incident: int
     cause: Fault
     codes: tuple[str, ...]
-    gpu_name: str
+    place: str
     grace: float
     script_saves: bool  # so the end of its steps says nothing about its save
     fruitless: int
@@ -156,8 +185,9 @@ class NodeState(Struct):
     paused: bool = False
     incident_count: int = 0
     jobs: dict[int, Job] = field(default_factory=dict)
-    incidents: dict[str, Incident] = field(default_factory=dict)  # each GPU's latest, by PCI address
+    incidents: dict[str, Incident] = field(default_factory=dict)  # each subject's latest
     recoveries: dict[str, Recovery] = field(default_factory=dict)
+    app_errors: dict[str, dict[int, float]] = field(default_factory=dict)  # GPU's UUID, user: the last one's wall time
 
     def copy(self) -> "NodeState":
         """Deep enough, because the entries' own fields are only ever replaced."""

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from slurmrecover.core import incidents, recovery, repair
+from slurmrecover.core import attribution, incidents, recovery, repair
+from slurmrecover.core.faults import Remedy
 from slurmrecover.core.messages import (
     Action,
     AmendTrail,
+    Answered,
     Event,
     FaultSeen,
     Finished,
@@ -20,11 +22,14 @@ from slurmrecover.core.messages import (
     PauseSet,
     Poison,
     RecoveryAction,
-    RepairAction,
     Result,
+    SourceChanged,
     Started,
+    Survey,
 )
-from slurmrecover.core.state import Job, NodeState, Recovery, RecoveryPhase, RepairPhase
+from slurmrecover.core.state import Incident, Job, NodeState, Recovery, RecoveryPhase, RepairPhase
+
+_LATE_PROLOG_SECONDS = 60.0
 
 
 def step(state: NodeState, event: Event, now: float) -> tuple[NodeState, list[Action]]:
@@ -35,10 +40,7 @@ def step(state: NodeState, event: Event, now: float) -> tuple[NodeState, list[Ac
 def holds_epilog(state: NodeState, job_id: int) -> bool:
     """Whether it is still open if this job will be requeued."""
     gpus = job.gpus if (job := state.jobs.get(job_id)) else frozenset()
-    unattributed = any(
-        incident.phase in (RepairPhase.DRAINING, RepairPhase.SURVEYING) and incident.gres_index in gpus
-        for incident in state.incidents.values()
-    )
+    unattributed = attribution.is_undecided(state, gpus)
     return unattributed or any(each.phase in recovery.UNDECIDED for each in state.recoveries_of(job_id))
 
 
@@ -56,7 +58,7 @@ def _handle(state: NodeState, event: Event, now: float) -> Iterator[Action]:
         case Finished(action, result):
             yield from _on_result(state, action, result, now)
         case JobSeen():
-            _on_job(state, event, now)
+            yield from _on_job(state, event, now)
         case JobPolled(job_id, poller) if job := state.jobs.get(job_id):
             job.pollers |= {poller}
         case JobReported(job_id, acknowledged, resumed_step):
@@ -65,6 +67,8 @@ def _handle(state: NodeState, event: Event, now: float) -> Iterator[Action]:
             yield from _on_job_end(state, event)
         case PauseSet(paused):
             yield from _on_pause(state, paused)
+        case SourceChanged(text):
+            yield Note("source", text)
 
 
 def _on_start(state: NodeState, event: Started, now: float) -> Iterator[Action]:
@@ -75,6 +79,8 @@ def _on_start(state: NodeState, event: Started, now: float) -> Iterator[Action]:
         return
     for incident in state.incidents.values():
         yield from repair.enter(incident, incident.phase)
+        if incident.surveying:
+            yield Survey(incident.id)
     for each in state.recoveries.values():
         yield recovery.action(each, repeated=True)
     for job in state.jobs.values():
@@ -89,46 +95,71 @@ def _after_reboot(state: NodeState, now: float) -> Iterator[Action]:
         each.entered = {}
         sentence = f"The node rebooted, so job {each.record.target} is left to Slurm."
         yield from recovery.enter(state, each, RecoveryPhase.FINISHING, sentence, now)
-    for pci, incident in list(state.incidents.items()):
+    for incident in list(state.incidents.values()):
         if incident.phase is RepairPhase.CLOSED or incident.drained_at is None:
-            del state.incidents[pci]
+            del state.incidents[incident.subject]
             continue
-        gpu = next((gpu for gpu in state.gpus if gpu.pci == pci), None)
+        incident.faults = tuple(replace(fault, at=0.0, again=0.0) for fault in incident.faults)
+        incident.surveying, incident.last_at = False, 0.0
+        if incident.pci is None and incident.remedy.rank > Remedy.REBOOT.rank:
+            # Nothing here can verify such a part.
+            yield from repair.enter(incident, RepairPhase.KEPT_OUT)
+            continue
+        gpu = next((gpu for gpu in state.gpus if gpu.pci == incident.pci), None)
         if gpu != incident.gpu:
             incident.gpu, incident.before = gpu, None
-        incident.verdict, incident.reset_at, incident.last_at = "", 0.0, 0.0
-        sentence = f"The node has rebooted, so {incident.gpu_name} is checked again."
-        yield from repair.enter(incident, RepairPhase.VERIFYING, sentence)
+        incident.verdict, incident.reset_at = "", None if incident.ports else 0.0
+        check = RepairPhase.AWAITING_LINK if incident.ports else RepairPhase.VERIFYING
+        yield from repair.enter(incident, check, f"The node has rebooted, so {incident.place} is checked again.")
 
 
-def _on_result(state: NodeState, action: RepairAction | RecoveryAction, result: Result, now: float) -> Iterator[Action]:
+def _on_result(state: NodeState, action: Answered, result: Result, now: float) -> Iterator[Action]:
     """The result of a phase that has been left in the meantime is dropped."""
     if isinstance(action, RecoveryAction):
         current = state.recoveries.get(action.recovery.key)
         if current and current.phase is action.recovery.phase:
             yield from recovery.advance(state, current, result, now)
         return
+    if isinstance(action, Survey):
+        if incident := state.incident_by_id(action.incident):
+            incident.surveying = False
+            yield from _on_survey(state, incident, result, now)
+        return
     incident = state.incident_by_id(action.incident.id)
     if incident is None or incident.phase is not action.incident.phase:
         return
-    if incident.phase is RepairPhase.SURVEYING and result.outcome is Outcome.DONE:
-        yield from incidents.on_survey(state, incident, result.occupants, now)
-    elif incident.phase is RepairPhase.SURVEYING:
-        yield Note("node", f"Could not find this node's jobs: {result.detail}", incident=incident.id)
+    if incident.phase is RepairPhase.SURVEYING:
+        yield from _on_survey(state, incident, result, now)
     yield from repair.advance(state, incident, result, now)
 
 
-def _on_job(state: NodeState, event: JobSeen, now: float) -> None:
-    if (known := state.jobs.get(event.job)) and event.attempt in (None, known.attempt):
-        return
-    state.jobs[event.job] = Job(event.job, event.uid, event.gpus, event.attempt, now if event.starting else 0.0)
-    if event.starting:
-        # Slurm hands this GPU out, so its earlier trouble is over, or a person has overruled us.
-        state.incidents = {
-            pci: incident
-            for pci, incident in state.incidents.items()
-            if repair.is_active(incident) or incident.gres_index not in event.gpus
-        }
+def _on_survey(state: NodeState, incident: Incident, result: Result, now: float) -> Iterator[Action]:
+    if result.outcome is Outcome.DONE:
+        yield from attribution.on_survey(state, incident, result.occupants, now)
+    else:
+        yield Note("node", f"Could not find this node's jobs: {result.detail}", incident=incident.id)
+
+
+def _on_job(state: NodeState, event: JobSeen, now: float) -> Iterator[Action]:
+    job = state.jobs.get(event.job)
+    if job is None or event.attempt not in (None, job.attempt):
+        job = state.jobs[event.job] = Job(event.job, event.uid, event.gpus, event.attempt, now * event.starting)
+        if event.starting:
+            state.incidents = {key: each for key, each in state.incidents.items() if not _is_over(each, job)}
+    if event.failed and job.failed_at is None:
+        job.failed_at = now
+        yield from attribution.ask_about_failures(state)
+
+
+def _is_over(incident: Incident, started: Job) -> bool:
+    """Slurm hands this part out, so its earlier trouble is over, or a person has overruled us."""
+    if incident.surveying or (repair.is_active(incident) and incident.phase is not RepairPhase.AWAITING_LINK):
+        return False
+    if incident.pci is None:
+        return incident.phase is not RepairPhase.CLOSED and started.since - incident.last_at > _LATE_PROLOG_SECONDS
+    # A closed one may yet explain the failure of a job that shares the GPU.
+    is_spent = incident.phase is not RepairPhase.CLOSED or started.since - incident.last_at > _LATE_PROLOG_SECONDS
+    return not incident.indexes.isdisjoint(started.gpus) and (is_spent or incident.strongest.diagnosis.is_urgent)
 
 
 def _on_job_end(state: NodeState, event: JobEnded) -> Iterator[Action]:

@@ -16,10 +16,11 @@ class Interruption(Struct, frozen=True, omit_defaults=True):
 
     attempt: int  # Slurm's restart count of the run that was hit
     node: str
-    gpu: str
+    gpu: str  # or the other part that failed
     codes: tuple[str, ...]
     cause: str
     at: float
+    doubtful: bool = False  # the job's own code can cause this fault too
     suspect_since: float | None = None  # state computed from then until `stopped_at` may be wrong
     stopped_at: float | None = None
     saved_step: int | None = None

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from slurmrecover.config import Config
 from slurmrecover.core.messages import (
     AmendTrail,
+    Answered,
     Event,
     FaultSeen,
     Finished,
@@ -20,32 +21,35 @@ from slurmrecover.core.messages import (
     RecoveryAction,
     RepairAction,
     Result,
+    Survey,
 )
 from slurmrecover.core.step import step
 from slurmrecover.daemon.journal import Journal
 from slurmrecover.daemon.keepers import Keepers
-from slurmrecover.daemon.permission import Permission, WithheldError
 from slurmrecover.daemon.recovery_actions import RecoveryActions
 from slurmrecover.daemon.repair_actions import RepairActions
+from slurmrecover.daemon.sources import Sources
 from slurmrecover.daemon.waiting import Bell, looks
 from slurmrecover.errors import SlurmRecoverError
-from slurmrecover.node.nvml import Nvml
+from slurmrecover.permission import Permission, WithheldError
 from slurmrecover.slurm.protocol import Slurm, SlurmUnavailableError
 
-Work = RepairAction | RecoveryAction | Poison | AmendTrail
+Work = Answered | Poison | AmendTrail
 _log = structlog.get_logger()
 
 
 class Executor:
-    def __init__(self, config: Config, node: str, journal: Journal, slurm: Slurm, nvml: Nvml, keepers: Keepers) -> None:
+    def __init__(
+        self, config: Config, node: str, journal: Journal, slurm: Slurm, sources: Sources, keepers: Keepers
+    ) -> None:
         self.state = journal.saved_state
-        self.cursor = journal.saved_cursor  # the last kernel record that the state takes account of
+        self.cursor = journal.saved_cursor
         self.changed = Bell()
         self.permission = Permission(config, lambda: self.state.paused)
         self._journal = journal
         self._keepers = keepers
         self._patience = config.slurm.patience
-        self._repair = RepairActions(config, node, slurm, nvml, self.permission, self.changed)
+        self._repair = RepairActions(config, node, slurm, sources, self.permission, self.changed)
         self._recovery = RecoveryActions(config, slurm, self.permission, self.changed)
         self._running: dict[str, asyncio.Task[None]] = {}
 
@@ -92,7 +96,7 @@ class Executor:
         self._journal.record_result(intent, result.outcome.value, result.detail)
         if self._running.get(subject) is asyncio.current_task():
             del self._running[subject]
-            if isinstance(work, RepairAction | RecoveryAction):
+            if isinstance(work, Answered):
                 self.dispatch(Finished(work, result))
 
     async def _persist(self, work: Work) -> Result:
@@ -117,6 +121,8 @@ class Executor:
                 return partial(self._repair.by_phase[incident.phase], incident)
             case RecoveryAction(recovery):
                 return partial(self._recovery.by_phase[recovery.phase], work)
+            case Survey():
+                return self._repair.survey
             case AmendTrail():
                 return partial(self._recovery.amend_trail, work)
             case Poison():
@@ -134,6 +140,8 @@ def _describe(work: Work) -> tuple[str, str]:
             return f"incident {incident.id}", incident.phase.value
         case RecoveryAction(recovery):
             return f"run {recovery.key}", recovery.phase.value
+        case Survey(number):
+            return f"jobs of incident {number}", "surveying"
         case AmendTrail(job):
             return f"record of job {job}", "amending"
         case Poison(job):

@@ -6,7 +6,7 @@ import time
 
 from slurmrecover import wire
 from slurmrecover.config import Config
-from slurmrecover.core.incidents import is_later_run
+from slurmrecover.core.attribution import is_later_run
 from slurmrecover.core.messages import JobEnded, JobPolled, JobReported, JobSeen
 from slurmrecover.core.state import Job, RecoveryPhase
 from slurmrecover.core.step import asked_to_stop, holds_epilog
@@ -15,6 +15,7 @@ from slurmrecover.daemon.keepers import Keepers
 from slurmrecover.daemon.occupants import Occupants
 from slurmrecover.daemon.sources import Sources
 from slurmrecover.errors import SlurmRecoverError
+from slurmrecover.node.processes import runs_jobs
 from slurmrecover.slurm.protocol import SlurmError
 
 _DECISION_SECONDS = 60.0
@@ -41,7 +42,7 @@ class JobService:
     async def epilog(self, request: wire.Epilog) -> None:
         """The barrier: the node stays with the job until its fate is decided and its snapshots are durable."""
         executor, began = self._executor, time.monotonic()
-        executor.dispatch(JobSeen(request.job, request.uid, request.gpus))
+        executor.dispatch(JobSeen(request.job, request.uid, request.gpus, failed=request.failed))
         # The fault may be on another node, whose daemon needs a moment to put the fence up.
         fence_due = began + self._settings.epilog_grace if request.failed and request.nodes > 1 else began
         deadline = fence_due + _DECISION_SECONDS
@@ -59,15 +60,16 @@ class JobService:
         flushed = await self._keepers.finish(job_id, job.suspect_since if job else None)
         self._executor.dispatch(JobEnded(job_id, flushed.step, flushed.problem))
 
-    async def forget_ended_jobs(self) -> None:
-        """Those whose epilog ran while no daemon did."""
-        if known := dict(self._executor.state.jobs):
+    async def catch_up_with_jobs(self) -> None:
+        """Those whose prolog or epilog ran while no daemon did."""
+        if (known := dict(self._executor.state.jobs)) or runs_jobs():
             with contextlib.suppress(SlurmError):
                 present = {occupant.record.id: occupant.record for occupant in await self._occupants.find()}
                 for job in known.values():
                     ended = job.id not in present or is_later_run(present[job.id], job)
                     if ended and self._executor.state.jobs.get(job.id) == job:
                         await self._end(job.id)
+                await self._learn_jobs()
 
     async def keeper(self, request: wire.AskKeeper, owner: int | None) -> wire.KeeperAddress:
         job = await self._job(request.job, owner)
@@ -86,7 +88,7 @@ class JobService:
         if recovery := asked_to_stop(self._executor.state, job.id):
             cause, suspect = recovery.cause, recovery.suspect_since
             notice = wire.Notice(
-                reason=f"{cause.label} on {recovery.node}'s {recovery.gpu_name}: {cause.diagnosis.explanation}",
+                reason=f"{cause.label} on {recovery.place} of {recovery.node}: {cause.diagnosis.explanation}",
                 deadline=cause.wall_time(recovery.entered[RecoveryPhase.NOTIFYING] + recovery.grace),
                 suspect_since=None if suspect is None else cause.wall_time(suspect),
             )
@@ -98,19 +100,22 @@ class JobService:
 
     async def _job(self, job_id: int, owner: int | None) -> Job:
         if job_id not in self._executor.state.jobs:
-            await self._learn_jobs(job_id)
+            await self._look_up(job_id)
         job = self._executor.state.jobs.get(job_id)
         if job is None or owner not in (None, job.uid):
             raise SlurmRecoverError(f"Job {job_id} is not a job of yours on this node.")
         return job
 
-    async def _learn_jobs(self, wanted: int) -> None:
+    async def _look_up(self, wanted: int) -> None:
         """For a job whose prolog we missed. Any user can cause this, so it is rationed."""
         async with self._lookup:
             if wanted in self._executor.state.jobs or time.monotonic() - self._looked_up < _SECONDS_BETWEEN_LOOKUPS:
                 return
             self._looked_up = time.monotonic()
-            for occupant in await self._occupants.find():
-                record, gpus = occupant.record, occupant.allocation.gpus
-                if record.running and gpus is not None:
-                    self._executor.dispatch(JobSeen(record.id, record.uid, gpus, record.restarts))
+            await self._learn_jobs()
+
+    async def _learn_jobs(self) -> None:
+        for occupant in await self._occupants.find():
+            record, gpus = occupant.record, occupant.allocation.gpus
+            if record.running and gpus is not None:
+                self._executor.dispatch(JobSeen(record.id, record.uid, gpus, record.restarts))

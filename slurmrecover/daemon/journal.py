@@ -15,11 +15,12 @@ from slurmrecover.core.messages import Note
 from slurmrecover.core.state import NodeState
 from slurmrecover.core.trail import Interruption
 from slurmrecover.errors import SlurmRecoverError
+from slurmrecover.node.log_file import Place
 
 FORMAT_VERSION = 1
 _ROWS_KEPT = 100_000
 _SCHEMA = f"""
-CREATE TABLE IF NOT EXISTS state (id INTEGER PRIMARY KEY CHECK (id = 1), json TEXT NOT NULL, cursor INTEGER NOT NULL);
+CREATE TABLE IF NOT EXISTS state (id INTEGER PRIMARY KEY CHECK (id = 1), json TEXT NOT NULL, cursor TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS events (
     id INTEGER PRIMARY KEY, at REAL NOT NULL, kind TEXT NOT NULL, text TEXT NOT NULL,
     incident INTEGER, job INTEGER, uid INTEGER, story TEXT
@@ -34,6 +35,13 @@ PRAGMA user_version = {FORMAT_VERSION};
 _log = structlog.get_logger()
 
 
+class Cursor(msgspec.Struct):
+    """How far the state takes account of the kernel's messages."""
+
+    record: int = -1  # of /dev/kmsg, in this boot
+    syslog: Place | None = None
+
+
 class Journal:
     def __init__(self, folder: Path) -> None:
         path = folder / "journal.sqlite"
@@ -46,9 +54,9 @@ class Journal:
                 raise SlurmRecoverError(f"{path} was written by a newer slurmrecover; upgrade this one.")
             # A commit then survives the daemon's death without waiting for the disk, which would delay a drain.
             self._database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;" + _SCHEMA)
-            saved, cursor = self._database.execute("SELECT json, cursor FROM state").fetchone() or ("{}", -1)
+            saved, cursor = self._database.execute("SELECT json, cursor FROM state").fetchone() or ("{}", "{}")
             self.saved_state = msgspec.json.decode(saved, type=NodeState)
-            self.saved_cursor: int = cursor
+            self.saved_cursor = msgspec.json.decode(str(cursor), type=Cursor)
         except BlockingIOError:
             raise SlurmRecoverError(f"Another slurmrecover daemon is using {folder}; stop that one first.") from None
         except (OSError, sqlite3.OperationalError) as error:
@@ -68,9 +76,10 @@ class Journal:
         except sqlite3.Error as error:
             _log.error("The journal cannot be written", cause=str(error))
 
-    def record(self, state: NodeState, cursor: int, notes: Sequence[Note]) -> None:
+    def record(self, state: NodeState, cursor: Cursor, notes: Sequence[Note]) -> None:
         with self._transaction() as database:
-            database.execute("REPLACE INTO state VALUES (1, ?, ?)", (msgspec.json.encode(state).decode(), cursor))
+            texts = [msgspec.json.encode(each).decode() for each in (state, cursor)]
+            database.execute("REPLACE INTO state VALUES (1, ?, ?)", texts)
             for note in notes:
                 story = msgspec.json.encode(note.story).decode() if note.story else None
                 row = (time.time(), note.kind, note.text, note.incident, note.job, note.uid, story)

@@ -13,9 +13,9 @@ from slurmrecover.core.messages import AmendTrail, Outcome, RecoveryAction, Resu
 from slurmrecover.core.state import Recovery
 from slurmrecover.core.state import RecoveryPhase as Phase
 from slurmrecover.core.trail import entry_for, with_entry
-from slurmrecover.daemon.permission import Permission
 from slurmrecover.daemon.waiting import Bell, looks
 from slurmrecover.node.processes import signal_handlers
+from slurmrecover.permission import Permission
 from slurmrecover.slurm.protocol import TOP_PRIORITY, Slurm
 
 # The fence is a lease: if this daemon dies, the nodes are free again this soon.

@@ -11,21 +11,24 @@ from slurmrecover.core.readings import Reading
 from slurmrecover.core.repair import drain_reason
 from slurmrecover.core.state import Incident, RepairPhase
 from slurmrecover.daemon.occupants import Occupants
-from slurmrecover.daemon.permission import Permission
+from slurmrecover.daemon.sources import Sources
 from slurmrecover.daemon.waiting import Bell, looks
-from slurmrecover.node.nvml import GpuError, Nvml
+from slurmrecover.node.nvml import GpuError
 from slurmrecover.node.reset import reset_gpu
+from slurmrecover.permission import Permission
 from slurmrecover.slurm.protocol import Slurm
 
 
 class RepairActions:
     def __init__(
-        self, config: Config, node: str, slurm: Slurm, nvml: Nvml, permission: Permission, changed: Bell
+        self, config: Config, node: str, slurm: Slurm, sources: Sources, permission: Permission, changed: Bell
     ) -> None:
         self._config = config
         self._node = node
         self._slurm = slurm
-        self._nvml = nvml
+        self._nvml = sources.gpus.nvml
+        self._gpus = sources.gpus
+        self._ports = sources.ports
         self._permission = permission
         self._changed = changed
         self._occupants = Occupants(slurm, node)
@@ -33,9 +36,10 @@ class RepairActions:
         self._node_turn = asyncio.Lock()
         self.by_phase: dict[RepairPhase, Callable[[Incident], Awaitable[Result]]] = {
             RepairPhase.DRAINING: self._drain,
-            RepairPhase.SURVEYING: self._survey,
+            RepairPhase.SURVEYING: lambda _: self.survey(),
             RepairPhase.INSPECTING: self._inspect,
             RepairPhase.AWAITING_IDLE: self._await_idle,
+            RepairPhase.AWAITING_LINK: self._await_link,
             RepairPhase.RESETTING: self._reset,
             RepairPhase.VERIFYING: self._inspect,
             RepairPhase.RESUMING: self._resume,
@@ -54,14 +58,18 @@ class RepairActions:
             await self._slurm.drain(self._node, drain_reason(incident))
         return Result(Outcome.DONE)
 
-    async def _survey(self, incident: Incident) -> Result:
+    async def survey(self) -> Result:
         return Result(Outcome.DONE, occupants=await self._occupants.find())
 
     async def _inspect(self, incident: Incident) -> Result:
-        return Result(Outcome.DONE, reading=await self._read(incident))
+        return Result(Outcome.DONE, reading=await self._read(incident) if incident.pci else Reading())
 
     async def _read(self, incident: Incident) -> Reading:
-        return await self._nvml.read(_uuid(incident))
+        return await self._gpus.read_for_repair(_uuid(incident))
+
+    async def _await_link(self, incident: Incident) -> Result:
+        await self._ports.steady(incident.ports)
+        return Result(Outcome.DONE)
 
     async def _await_idle(self, incident: Incident) -> Result:
         """As long as it takes: a job that may not be requeued is never killed for a repair."""
@@ -72,7 +80,7 @@ class RepairActions:
 
     async def _is_held(self, incident: Incident) -> bool:
         held = [occupant.allocation.gpus for occupant in await self._occupants.find()]
-        return any(gpus is None or incident.gres_index in gpus for gpus in held)
+        return any(gpus is None or not incident.indexes.isdisjoint(gpus) for gpus in held)
 
     async def _reset(self, incident: Incident) -> Result:
         self._permission.require("reset")

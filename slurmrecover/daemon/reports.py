@@ -1,8 +1,11 @@
 """The node's state, as `status` shows it."""
 
+import time
+
 from slurmrecover import wire
 from slurmrecover.core.faults import Gpu
 from slurmrecover.core.state import NodeState, RepairPhase
+from slurmrecover.core.suspicion import is_suspect
 
 
 def status(state: NodeState, mode: str, sources: list[wire.Source]) -> wire.Status:
@@ -10,14 +13,17 @@ def status(state: NodeState, mode: str, sources: list[wire.Source]) -> wire.Stat
     phases = {incident.pci: incident.phase.value for incident in open_incidents}
 
     def jobs_on(gpu: Gpu) -> list[int]:
-        return [job.id for job in state.jobs.values() if gpu.index in job.gpus]
+        return [job.id for job in state.jobs.values() if not gpu.indexes().isdisjoint(job.gpus)]
 
-    gpus = sorted(state.gpus, key=lambda gpu: (gpu.index is None, gpu.index))
+    def condition(gpu: Gpu) -> str:
+        return phases.get(gpu.pci) or ("suspect" if is_suspect(state, gpu, time.time()) else "no open fault")
+
+    gpus = sorted(state.gpus, key=lambda gpu: min(gpu.indexes(), default=float("inf")))
     return wire.Status(
         node=state.node,
         mode=mode,
         sources=sources,
-        gpus=[wire.GpuStatus(gpu, phases.get(gpu.pci, "no open fault"), jobs_on(gpu)) for gpu in gpus],
+        gpus=[wire.GpuStatus(gpu, condition(gpu), jobs_on(gpu)) for gpu in gpus],
         incidents=[
             wire.IncidentStatus(each.id, each.summary, each.codes, each.phase.value, each.cause.wall, each.verdict)
             for each in open_incidents

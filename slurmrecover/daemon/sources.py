@@ -1,79 +1,98 @@
-"""Turns what the kernel log and NVML report into the core's faults."""
+"""Hands the core what the kernel log, NVML and the ports report, and keeps a flood from it."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from functools import partial
 
-import structlog
 from msgspec.structs import replace
 
 from slurmrecover import wire
 from slurmrecover.config import Config
 from slurmrecover.core.faults import Fault, Gpu
-from slurmrecover.node.kernel_log import KernelLog
-from slurmrecover.node.nvml import Nvml
-from slurmrecover.node.probe_messages import GpuEvent
-from slurmrecover.rules import nvidia
+from slurmrecover.core.messages import Event, FaultSeen, SourceChanged
+from slurmrecover.daemon.gpu_source import GpuSource
+from slurmrecover.daemon.journal import Cursor
+from slurmrecover.daemon.log_source import LogSource
+from slurmrecover.daemon.port_source import PortSource
+from slurmrecover.daemon.throttle import Throttle
+from slurmrecover.node.processes import job_of
+from slurmrecover.rules.book import Rulebook
 from slurmrecover.text import printable
 
-_log = structlog.get_logger()
+_REVIEW_SECONDS = 1.0
+_REMARK_SECONDS = 30.0
+_PID_SECONDS = 5.0  # after which its number may have gone to another process
 
 
 class Sources:
-    def __init__(self, config: Config, gpus: tuple[Gpu, ...]) -> None:
-        self.nvml = Nvml(self._on_nvml_event, config.gpus.read_timeout)
-        self._addresses = {gpu.uuid: gpu.pci for gpu in gpus}
-        self._path = config.paths.kernel_log
-        self._kernel_log: KernelLog | None = None
-        self._kernel_log_problem = "starting"
-        self._deliver: Callable[[Fault, int | None], None]
+    def __init__(self, config: Config, rules: Rulebook, gpus: tuple[Gpu, ...]) -> None:
+        self._rules = rules
+        self._log = LogSource(config, rules, partial(self._deliver, "kernel log"), self._on_gap)
+        self.catch_up = self._log.catch_up
+        self.gpus = GpuSource(config, rules, gpus, partial(self._deliver, "NVML"), self.catch_up)
+        self.ports = PortSource(config, self._on_port_loss)
+        self._throttle = Throttle()
+        self._missed = 0
+        self._dispatch: Callable[[Event], None]
 
-    def start(self, cursor: int, deliver: Callable[[Fault, int | None], None]) -> None:
-        """`deliver` gets each fault, and with one from the kernel log the cursor behind it."""
-        self._deliver = deliver
-        nvidia.catalogue()  # now, rather than on the first fault's time
-        try:
-            self._kernel_log = KernelLog(self._path, cursor)
-            asyncio.get_running_loop().add_reader(self._kernel_log.descriptor, self.catch_up)
-        except OSError as error:
-            self._lose_kernel_log(error)
-        self.catch_up()
-
-    def catch_up(self) -> None:
-        """Call before any answer that depends on there having been no fault so far."""
-        if (log := self._kernel_log) is None:
-            return
-        try:
-            for record in log.read():
-                if fault := nvidia.parse_message(record.text):
-                    self._deliver(_stamped(fault, "kernel log", record.at), log.cursor)
-        except (OSError, EOFError) as error:
-            asyncio.get_running_loop().remove_reader(log.descriptor)
-            self._lose_kernel_log(error)
+    def start(self, cursor: Cursor, dispatch: Callable[[Event], None]) -> list[Coroutine[None, None, None]]:
+        """Reads the backlog, and returns what must run from then on."""
+        self._dispatch = dispatch
+        self._log.start(cursor)
+        return [self._log.run(), self.gpus.nvml.run(), self.gpus.run(), self.ports.run(), self._review()]
 
     def status(self) -> list[wire.Source]:
-        log, detail = self._kernel_log, self._kernel_log_problem
-        if log:
-            detail = self._path + (f", overrun {log.overruns} times" if log.overruns else "")
-        return [
-            wire.Source("kernel log", log is not None, detail),
-            wire.Source("NVML", self.nvml.watching, self.nvml.condition),
-        ]
+        return [source for source in (self._log.status(), self.gpus.status(), self.ports.status()) if source]
 
-    def _lose_kernel_log(self, error: Exception) -> None:
-        self._kernel_log = None
-        self._kernel_log_problem = f"{self._path} cannot be read: {getattr(error, 'strerror', error)}"
-        _log.error(f"{self._kernel_log_problem}; only NVML is watched.")
+    def _deliver(self, source: str, fault: Fault, at: float) -> None:
+        if not self._throttle.admits(fault, at):
+            return
+        now = time.monotonic()
+        self.gpus.note(fault)
+        fault = replace(
+            fault,
+            job=job_of(fault.pid) if fault.pid and now - at < _PID_SECONDS else None,
+            peers=self.gpus.domain(fault.pci),
+            part=printable(fault.part),
+            line=printable(fault.line),
+            source=source,
+            at=at,
+            wall=time.time() - now + at,
+        )
+        self._dispatch(FaultSeen(fault))
 
-    def _on_nvml_event(self, event: GpuEvent) -> None:
-        self.catch_up()  # the log's line for the same fault says more
-        if pci := self._addresses.get(event.uuid):
-            is_xid = event.kind == "xid"
-            fault = (
-                nvidia.xid_fault(event.code, pci) if is_xid else nvidia.ecc_fault(event.kind == "corrected-ecc", pci)
+    def _on_port_loss(self, port: str, since: float) -> None:
+        if fault := self._rules.named("port-lost", part=port):
+            self._deliver("sysfs", fault, since)
+
+    def _on_gap(self, missed: int) -> None:
+        self._missed += missed
+        self.gpus.check_now()
+
+    async def _review(self) -> None:
+        """Puts the sources' own troubles on record, at a pace that no flood can raise."""
+        blind: set[str] = set()
+        remarked = -_REMARK_SECONDS
+        while True:
+            await asyncio.sleep(_REVIEW_SECONDS)
+            for source in self.status():
+                is_passing = source.detail.endswith(("starting", "paused for a reset"))
+                if not is_passing and source.watching == (source.name in blind):
+                    blind ^= {source.name}
+                    state = "is watched again" if source.watching else "is not watched"
+                    self._dispatch(SourceChanged(f"The source {source.name!r} {state}: {source.detail.rstrip('.')}."))
+            if time.monotonic() - remarked >= _REMARK_SECONDS and (remarks := self._remarks()):
+                remarked = time.monotonic()
+                self._dispatch(SourceChanged(" ".join(remarks)))
+
+    def _remarks(self) -> list[str]:
+        remarks = []
+        if self._missed:
+            remarks.append(
+                f"The kernel overwrote {self._missed} records before they were read, so the GPUs were checked again."
             )
-            self._deliver(_stamped(fault, "NVML", event.at), None)
-
-
-def _stamped(fault: Fault, source: str, at: float) -> Fault:
-    return replace(fault, line=printable(fault.line), source=source, at=at, wall=time.time() - time.monotonic() + at)
+        if self._throttle.dropped:
+            remarks.append(f"{self._throttle.dropped} faults that call for nothing came too fast to be recorded.")
+        self._missed = self._throttle.dropped = 0
+        return remarks

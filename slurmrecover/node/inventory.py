@@ -1,14 +1,17 @@
-"""Lists the GPUs from the driver's pages under /proc, which needs no NVML."""
+"""Lists the GPUs from the driver's pages under /proc and from sysfs, which needs no NVML."""
 
+import re
 from pathlib import Path
 
-from slurmrecover.core.faults import Gpu
+from slurmrecover.core.faults import Gpu, Instance
 from slurmrecover.errors import SlurmRecoverError
 
+_FUNCTION = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
-def list_gpus(driver_proc: Path) -> list[Gpu]:
+
+def list_gpus(driver_proc: Path, sysfs: Path) -> list[Gpu]:
     """In PCI order, and without Slurm's indexes."""
-    gpus = [gpu for page in sorted(driver_proc.glob("gpus/*/information")) if (gpu := _read(page))]
+    gpus = [gpu for page in sorted(driver_proc.glob("gpus/*/information")) if (gpu := _read(page, sysfs))]
     if not gpus:
         raise SlurmRecoverError(
             f"The NVIDIA driver lists no GPU in {driver_proc}/gpus; load the driver, "
@@ -17,14 +20,28 @@ def list_gpus(driver_proc: Path) -> list[Gpu]:
     return gpus
 
 
-def _read(page: Path) -> Gpu | None:
+def _read(page: Path, sysfs: Path) -> Gpu | None:
+    function = page.parent.name.lower()
     try:
-        lines = (line.partition(":") for line in page.read_text(errors="replace").splitlines())
-        fields = {key.strip(): value.strip() for key, _, value in lines}
-        pci = page.parent.name.lower().rpartition(".")[0]
-        return Gpu(pci, fields["GPU UUID"], int(fields["Device Minor"]), fields["Model"], index=None)
+        fields = _fields(page)
+        minor = int(fields["Device Minor"])
+        instances = _instances(page.parents[2] / f"capabilities/gpu{minor}/mig")
+        above = (sysfs / "bus/pci/devices" / function).resolve().parent.parts
+        bridges = tuple(filter(_FUNCTION.fullmatch, above))
+        return Gpu(function.rpartition(".")[0], fields["GPU UUID"], minor, fields["Model"], None, instances, bridges)
     except (OSError, KeyError, ValueError):
         return None
+
+
+def _instances(folder: Path) -> tuple[Instance, ...]:
+    pages = folder.glob("gi*/ci*/access")
+    found = (Instance(int(page.parts[-3][2:]), int(_fields(page)["DeviceFileMinor"])) for page in pages)
+    return tuple(sorted(found, key=lambda instance: instance.minor))
+
+
+def _fields(page: Path) -> dict[str, str]:
+    lines = (line.partition(":") for line in page.read_text(errors="replace").splitlines())
+    return {key.strip(): value.strip() for key, _, value in lines}
 
 
 def boot_id() -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import sys
+import time
 from collections.abc import AsyncIterator, Callable
 
 import msgspec
@@ -20,16 +21,22 @@ class GpuError(SlurmRecoverError):
     pass
 
 
+class GpuLostError(GpuError):
+    pass
+
+
 class Nvml:
     def __init__(self, on_event: Callable[[GpuEvent], None], timeout: float) -> None:
         self.watching = False
         self.condition = "starting"
+        self.started = False  # the probe has got past NVML's initialisation
+        self.unanswered: tuple[str, float] | None = None  # the UUID that the probe was last asked about, and when
         self._on_event = on_event
         self._timeout = timeout
         self._turn = asyncio.Lock()  # one question, or one reset, at a time
         self._process: asyncio.subprocess.Process | None = None
         self._listener: asyncio.Task[None] | None = None
-        self._answers: asyncio.Queue[Answer | Broken] = asyncio.Queue()
+        self._answer: asyncio.Future[Answer | Broken] | None = None
 
     async def run(self) -> None:
         try:
@@ -42,16 +49,13 @@ class Nvml:
 
     async def read(self, uuid: str) -> Reading:
         async with self._turn:
-            process = await self._start()
-            assert process.stdin
-            process.stdin.write(uuid.encode() + b"\n")
             try:
-                answer = await asyncio.wait_for(self._answer_for(uuid), self._timeout)
+                answer = await asyncio.wait_for(self._ask(uuid), self._timeout)
             except asyncio.TimeoutError:
                 raise GpuError(f"NVML did not answer within {self._timeout:g} s.") from None
         if isinstance(answer, Answer) and answer.reading:
             return answer.reading
-        raise GpuError(f"{answer.problem}.")
+        raise (GpuLostError if isinstance(answer, Answer) and answer.lost else GpuError)(f"{answer.problem}.")
 
     @contextlib.asynccontextmanager
     async def released(self) -> AsyncIterator[None]:
@@ -64,17 +68,20 @@ class Nvml:
             finally:
                 await self._start()
 
-    async def _answer_for(self, uuid: str) -> Answer | Broken:
-        while True:
-            answer = await self._answers.get()
-            if isinstance(answer, Broken) or answer.uuid == uuid:
-                return answer
+    async def _ask(self, uuid: str) -> Answer | Broken:
+        """One question at most is outstanding, however many have given up on it."""
+        if self._answer and self.unanswered:
+            await asyncio.shield(self._answer)
+        process = await asyncio.shield(self._start())
+        assert process.stdin
+        self._answer, self.unanswered = asyncio.get_running_loop().create_future(), (uuid, time.monotonic())
+        process.stdin.write(uuid.encode() + b"\n")
+        return await asyncio.shield(self._answer)
 
     async def _start(self) -> asyncio.subprocess.Process:
-        while not self._answers.empty():
-            self._answers.get_nowait()
         # A probe that cannot be killed is not joined by a second one.
-        if self._process is None or self._process.returncode is not None:
+        if self._process is None or self._listener is None or self._listener.done():
+            self.started, self.unanswered = False, None
             pipe = asyncio.subprocess.PIPE
             command = (sys.executable, "-I", "-m", "slurmrecover.node.probe")
             self._process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe)
@@ -101,12 +108,18 @@ class Nvml:
                     case GpuEvent():
                         self._on_event(message)
                     case Answer():
-                        self._answers.put_nowait(message)
+                        self._take(message)
                     case Watching(uuids):
+                        self.started = True
                         self.watching, self.condition = bool(uuids), f"events of {len(uuids)} GPUs"
                     case Broken():
                         problem = f"NVML does not start: {message.problem}"
                         process.stdin.close()
         await process.wait()
         self.watching, self.condition = False, problem
-        self._answers.put_nowait(Broken(problem))
+        self._take(Broken(problem))
+
+    def _take(self, answer: Answer | Broken) -> None:
+        self.unanswered = None
+        if self._answer and not self._answer.done():
+            self._answer.set_result(answer)

@@ -23,7 +23,17 @@ _KINDS: dict[int, Literal["xid", "corrected-ecc", "uncorrected-ecc"]] = {
     pynvml.nvmlEventTypeSingleBitEccError: "corrected-ecc",
     pynvml.nvmlEventTypeDoubleBitEccError: "uncorrected-ecc",
 }
-_NOT_REPORTED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_NOT_REPORTED = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,
+    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+)
+_LOST = pynvml.NVML_ERROR_GPU_IS_LOST
+_RECOVERY_ACTION_FIELD, _RESET = 230, 1
+_HARDWARE_SLOWDOWN = 0x8 | 0x40 | 0x80  # with heat and the power brake; idling and the power cap are normal
+_MOST_LINKS = 36
+_NO_INSTANCE = 0xFFFFFFFF
 _WAIT_MILLISECONDS = 60_000
 _Value = TypeVar("_Value")
 
@@ -42,16 +52,59 @@ def _if_reported(call: Callable[..., _Value], *arguments: object) -> _Value | No
 
 
 def read(handle: Any) -> Reading:
+    try:
+        return _read_counters(handle)
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_RESET_REQUIRED:
+            raise
+        return Reading(recovery_action=_RESET)
+
+
+def _read_counters(handle: Any) -> Reading:
     _, rows, pending, failed = _if_reported(pynvml.nvmlDeviceGetRemappedRows, handle) or (None,) * 4
     retiring = _if_reported(pynvml.nvmlDeviceGetRetiredPagesPendingStatus, handle)
-    counter = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
+    retired = _if_reported(
+        pynvml.nvmlDeviceGetRetiredPages, handle, pynvml.NVML_PAGE_RETIREMENT_CAUSE_DOUBLE_BIT_ECC_ERROR
+    )
+    clock_reasons = _if_reported(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle)
+
+    def errors(kind: int) -> int | None:
+        return _if_reported(pynvml.nvmlDeviceGetTotalEccErrors, handle, kind, pynvml.NVML_VOLATILE_ECC)
+
     return Reading(
         remapped_rows=rows,
         remap_pending=None if pending is None else bool(pending),
         remap_failed=None if failed is None else bool(failed),
         retirement_pending=None if retiring is None else bool(retiring),
-        uncorrected_errors=_if_reported(pynvml.nvmlDeviceGetTotalEccErrors, handle, *counter),
+        uncorrected_errors=errors(pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
+        corrected_errors=errors(pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED),
+        retired_pages=None if retired is None else len(retired),
+        sram_worn_out=_if_reported(_sram_worn_out, handle),
+        recovery_action=_if_reported(_recovery_action, handle),
+        slowed_by_hardware=None if clock_reasons is None else bool(clock_reasons & _HARDWARE_SLOWDOWN),
+        link_ends=_link_ends(handle),
     )
+
+
+def _sram_worn_out(handle: Any) -> bool:
+    status = pynvml.c_nvmlEccSramErrorStatus_v1_t()
+    pynvml.nvmlDeviceGetSramEccErrorStatus(handle, ctypes.byref(status))
+    return bool(status.bThresholdExceeded)
+
+
+def _recovery_action(handle: Any) -> int | None:
+    [field] = pynvml.nvmlDeviceGetFieldValues(handle, [_RECOVERY_ACTION_FIELD])
+    return int(field.value.uiVal) if field.nvmlReturn == pynvml.NVML_SUCCESS else None
+
+
+def _link_ends(handle: Any) -> tuple[str, ...] | None:
+    ends = set()
+    for link in range(_MOST_LINKS):
+        if _if_reported(pynvml.nvmlDeviceGetNvLinkState, handle, link):
+            if (far := _if_reported(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)) is None:
+                return None
+            ends.add(f"{far.domain:04x}:{far.bus:02x}:{far.device:02x}")
+    return tuple(sorted(ends))
 
 
 def _address(handle: Any) -> int | None:
@@ -84,7 +137,8 @@ def _watch(events: Any, handles: dict[str, Any]) -> None:
                 time.sleep(1)  # a lost GPU fails the wait at once, every time
             continue
         if (uuid := uuids.get(_address(event.device))) and event.eventType in _KINDS:
-            _say(GpuEvent(uuid, _KINDS[event.eventType], event.eventData, time.monotonic()))
+            instance = None if event.gpuInstanceId == _NO_INSTANCE else event.gpuInstanceId
+            _say(GpuEvent(uuid, _KINDS[event.eventType], event.eventData, time.monotonic(), instance))
 
 
 def _serve(questions: "queue.Queue[str]") -> None:
@@ -100,9 +154,9 @@ def _serve(questions: "queue.Queue[str]") -> None:
     _say(Watching(watched))
     while uuid := questions.get():
         try:
-            _say(Answer(uuid, read(handles[uuid])) if uuid in handles else Answer(uuid, None, "NVML does not list it"))
+            _say(Answer(uuid, read(handles.get(uuid) or pynvml.nvmlDeviceGetHandleByUUID(uuid))))
         except pynvml.NVMLError as error:
-            _say(Answer(uuid, None, str(error)))
+            _say(Answer(uuid, None, str(error), lost=error.value == _LOST))
 
 
 def main() -> None:

@@ -20,12 +20,14 @@ class GpuEvent(Struct, tag=True):
     kind: Literal["xid", "corrected-ecc", "uncorrected-ecc"]
     code: int
     at: float
+    instance: int | None = None
 
 
 class Answer(Struct, tag=True):
     uuid: str
     reading: Reading | None = None
     problem: str = ""
+    lost: bool = False
 
 
 ProbeMessage = Watching | Broken | GpuEvent | Answer

@@ -1,4 +1,4 @@
-"""Signals the processes of a job that has no step, where Slurm can only signal all or none."""
+"""The processes of jobs on this node."""
 
 import contextlib
 import os
@@ -8,11 +8,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 _SHELLS = {"bash", "dash", "sh", "zsh", "ksh", "tcsh", "slurm_script"}
+_JOB_CGROUP = re.compile(r":(?:/system\.slice/[^/]*slurmstepd\.scope|/slurm[^/]*/uid_\d+)/job_(\d+)\b")
+_STEP_DAEMON = re.compile(rb"slurmstepd: \[(\d+)\.")
 
 
 def signal_handlers(pids: Iterable[int], uid: int, name: str) -> int:
     """Returns how many were signalled. Only those with a handler are, since the others would die.
 
+    This is for a job that has no step, of which Slurm can only signal all processes or none.
     Shells come last: one with an EXIT trap catches every signal, and then exits.
     """
     number = signal.Signals[f"SIG{name}"]
@@ -20,11 +23,39 @@ def signal_handlers(pids: Iterable[int], uid: int, name: str) -> int:
     shells: list[int] = []
     for pid in pids:
         with contextlib.suppress(OSError):
-            page = Path(f"/proc/{pid}/status").read_text(errors="replace")
-            status = dict(re.findall(r"^(\w+):\t(.*)$", page, re.MULTILINE))
+            status = _status(pid)
             if int(status["Uid"].split()[0]) == uid and int(status["SigCgt"], 16) >> (number - 1) & 1:
                 (shells if status["Name"] in _SHELLS else programs).append(pid)
     for pid in programs or shells:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
     return len(programs or shells)
+
+
+def job_of(pid: int) -> int | None:
+    """0 for a process outside any job, and None for one that is gone."""
+    try:
+        if found := _JOB_CGROUP.search(Path(f"/proc/{pid}/cgroup").read_text(errors="replace")):
+            return int(found[1])
+        while pid > 1:  # for Slurm without cgroups, or with their newer names
+            status = _status(pid)
+            title = _STEP_DAEMON.match(Path(f"/proc/{pid}/cmdline").read_bytes())
+            if title and int(status["Uid"].split()[0]) in (0, os.getuid()):  # anyone can take that title
+                return int(title[1])
+            pid = int(status["PPid"])
+    except OSError:
+        return None
+    return 0
+
+
+def runs_jobs() -> bool:
+    for name in Path("/proc").glob("[0-9]*/comm"):
+        with contextlib.suppress(OSError):
+            if name.read_bytes() == b"slurmstepd\n":
+                return True
+    return False
+
+
+def _status(pid: int) -> dict[str, str]:
+    page = Path(f"/proc/{pid}/status").read_text(errors="replace")
+    return dict(re.findall(r"^(\w+):\t(.*)$", page, re.MULTILINE))

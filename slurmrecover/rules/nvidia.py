@@ -1,63 +1,99 @@
-"""Turns the NVIDIA driver's kernel messages and Xid codes into faults."""
+"""Turns Xid and SXid lines, and the codes that NVML reports, into faults."""
 
 import re
-from functools import cache
-from pathlib import Path
+from functools import lru_cache
 
-import msgspec
 from msgspec.structs import replace
 
-from slurmrecover.core.faults import Culprit, Diagnosis, Fault, Remedy
+from slurmrecover.core.faults import ANY_CODE, UNKNOWN_GPU, Diagnosis, Fault, Remedy, Restart, Scope, Severity
+from slurmrecover.core.readings import ADVICE
+from slurmrecover.core.suspicion import SUSPECT
+from slurmrecover.rules.patterns import ADDRESS, normal_address
+from slurmrecover.rules.table import Entry, Table
 
-_ADDRESS = r"(?P<pci>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})"
-# Anchored, because other messages quote process names, which users choose.
-_XID = re.compile(rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}[^)]*\): (?P<code>[0-9]{{1,4}}),")
-_LOST = re.compile(
-    rf"NVRM: (?:GPU (?:at )?|The NVIDIA GPU ){_ADDRESS}\.\d"
-    r"(?::? (?:GPU )?has |\s+NVRM: \(PCI ID: \S+\) installed in this system has\s+NVRM: )fallen off the bus"
-)
-_RESET_FLAGS = re.compile(r" RST: (Yes|No), D-RST: (Yes|No)\s*$")
-_ADVICE = re.compile(r"recovery action changed from .* to 0x([0-9a-f]+) \([^()]*\)\s*$")
-_ADVISED = {1: Remedy.RESET_GPU, 2: Remedy.REBOOT, 4: Remedy.RESET_GPU, 6: Remedy.REBOOT, 7: Remedy.REBOOT}
-
-_OFF_THE_BUS, _DOUBLE_BIT, _CONTAINED, _NEW_ADVICE = 79, 48, 94, 154
+KEYWORD = "Xid ("
+# Each needs more than the 15 characters of a process's name, with which some messages begin.
+_XID = re.compile(r"(?:NVRM: +|(?=Xid \(PCI:\w{4}:))Xid \(([^()]{1,60})\): +([0-9]{1,4}),")
+_SXID = re.compile(r"(?:nvidia-\S+: +)?SXid \((PCI:[^()]{3,40})\): +([0-9]{1,6}),\s*(\S*)")
+# In a line, the process's name comes before all of these, so the last match is the driver's own.
+_RESET_FLAGS = re.compile(r".* RST: (Yes|No), D-RST: (Yes|No)", re.DOTALL)
+_NEW_ADVICE = re.compile(r".*recovery action changed from .{0,40} to 0x([0-9a-f]{1,4})\b", re.DOTALL)
+_FATALITY = re.compile(r".*\s(Fatal|Non-?fatal)\s+XC\d+ i\d", re.DOTALL)
+_CAUSED_BY = re.compile(r"caused by previous Xid ([0-9]{1,4})")
+_CLEAN_UP, _ADVICE_CHANGED = 45, 154
 _UNKNOWN = Diagnosis("an error that slurmrecover has no rule for")
-_CORRECTED = Diagnosis("a memory error that the GPU corrected", culprit=Culprit.HARDWARE)
 
 
-@cache
-def catalogue() -> dict[int, Diagnosis]:
-    return msgspec.yaml.decode(Path(__file__).with_name("xids.yaml").read_bytes(), type=dict[int, Diagnosis])
-
-
-def parse_message(message: str) -> Fault | None:
-    """`message` is one kernel record's text. The caller adds the source and the time."""
+def read_line(table: Table, message: str) -> Fault | None:
     if found := _XID.match(message):
-        code = int(found["code"])
-        return Fault("xid", code, _normal(found["pci"]), _diagnose(code, message), message)
-    if found := _LOST.match(message):
-        return replace(xid_fault(_OFF_THE_BUS, _normal(found["pci"])), line=message)
+        pci, instance = _address(found[1])
+        return xid_fault(table, int(found[2]), pci, instance, message)
+    if found := _SXID.match(message):
+        return _sxid_fault(table, int(found[2]), _address(found[1])[0], found[3].rstrip(","), message)
     return None
 
 
-def xid_fault(code: int, pci: str) -> Fault:
-    return Fault("xid", code, pci, catalogue().get(code, _UNKNOWN))
+@lru_cache(maxsize=256)
+def _address(text: str) -> tuple[str | None, int | None]:
+    instance = re.search(r"GPU-I:([0-9]{1,3})", text)
+    if full := re.search(ADDRESS, text):
+        return normal_address(full[0]), int(instance[1]) if instance else None
+    oldest = re.fullmatch(r"00([0-9a-f]{2}:[0-9a-f]{2})", text)  # a bus of four digits, and a device
+    return f"0000:{oldest[1]}" if oldest else None, None
 
 
-def ecc_fault(corrected: bool, pci: str) -> Fault:
-    return Fault("ECC event", None, pci, _CORRECTED) if corrected else xid_fault(_DOUBLE_BIT, pci)
+def xid_fault(table: Table, code: int, pci: str | None, instance: int | None, line: str) -> Fault | None:
+    """The strongest of the code's action, the line's flags and the driver's advice. NVML gives no line."""
+    entry = table.xids.get(code)
+    if entry and entry.rule.ignore:
+        return None
+    diagnosis, escalation, confirms = entry.diagnosis if entry else _UNKNOWN, None, None
+    if entry and entry.rule.escalates == "if-fatal":
+        diagnosis, escalation = _by_fatality(entry, line)
+    elif entry and entry.rule.escalates == "across-users" and not table.named[SUSPECT].rule.ignore:
+        escalation = table.named[SUSPECT].diagnosis
+    elif diagnosis.memory and (flags := _RESET_FLAGS.match(line)):
+        diagnosis = _by_flags(diagnosis, *(flag == "Yes" for flag in flags.groups()))
+    elif code == _ADVICE_CHANGED and (advice := _NEW_ADVICE.match(line)) and int(advice[1], 16) in ADVICE:
+        advised = table.named[ADVICE[int(advice[1], 16)]]
+        if not advised.rule.ignore:
+            diagnosis, confirms = advised.diagnosis, ANY_CODE
+    elif code == _CLEAN_UP and (cause := _CAUSED_BY.search(line)):
+        confirms = int(cause[1])
+    stays_in_instance = diagnosis.scope is Scope.PROCESS or (diagnosis.memory and not diagnosis.taints)
+    if instance is not None and stays_in_instance and " RST: Yes, D-RST: " not in line:
+        diagnosis = replace(diagnosis, scope=Scope.MIG_INSTANCE)
+    gpu = pci or UNKNOWN_GPU
+    return Fault(
+        "xid", f"xid-{code}", diagnosis, code, pci, gpu, instance, escalation=escalation, confirms=confirms, line=line
+    )
 
 
-def _normal(address: str) -> str:
-    domain, bus, device = address.lower().split(":")
-    return f"{int(domain, 16):04x}:{bus}:{device}"
+def _by_fatality(entry: Entry, line: str) -> tuple[Diagnosis, Diagnosis | None]:
+    fatal = entry.diagnosis
+    if (flag := _FATALITY.match(line)) and flag[1] == "Fatal":
+        return fatal, None
+    explanation = f"{fatal.explanation}, not marked as fatal"
+    return replace(fatal.disarmed(), explanation=explanation, severity=Severity.WARNING), fatal
 
 
-def _diagnose(code: int, message: str) -> Diagnosis:
-    """The line's own flags, and the driver's advice, can ask for more than the code does."""
-    diagnosis = catalogue().get(code, _UNKNOWN)
-    if code == _CONTAINED and (flags := _RESET_FLAGS.search(message)) and "Yes" in flags.groups():
-        return replace(diagnosis, remedy=Remedy.RESET_GPU)
-    if code == _NEW_ADVICE and (advice := _ADVICE.search(message)):
-        return replace(diagnosis, remedy=_ADVISED.get(int(advice[1], 16), Remedy.NONE))
-    return diagnosis
+def _by_flags(diagnosis: Diagnosis, now: bool, when_idle: bool) -> Diagnosis:
+    if diagnosis.needs_repair or not (now or when_idle):
+        return diagnosis
+    explanation = f"{diagnosis.explanation}, for which the driver asks for a reset"
+    reset = replace(diagnosis, remedy=Remedy.RESET_GPU, explanation=explanation)
+    return replace(reset, scope=Scope.GPU, restart=Restart.ALL) if now else reset
+
+
+def _sxid_fault(table: Table, code: int, pci: str | None, flag: str, line: str) -> Fault | None:
+    listed = table.sxids.get(code)
+    flagged = table.named["sxid-fatal" if flag == "Fatal" else "sxid-nonfatal"]
+    is_excused = flag in ("Non-fatal", "Correctable") and listed and listed.diagnosis.severity is Severity.FATAL
+    entry = listed if listed and not is_excused else flagged
+    if entry.rule.ignore or (listed and listed.rule.ignore):
+        return None
+    diagnosis = entry.diagnosis
+    if flag in ("Severity", "Data"):
+        explanation = "details of an NVSwitch error"
+        diagnosis = replace(diagnosis.disarmed(), explanation=explanation, severity=Severity.INFO, symptom=True)
+    return Fault("sxid", f"sxid-{code}", diagnosis, code, pci, line=line)

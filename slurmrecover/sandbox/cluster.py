@@ -18,6 +18,7 @@ import msgspec
 
 from slurmrecover import client, config, wire
 from slurmrecover.errors import SlurmRecoverError
+from slurmrecover.rules.book import Rulebook
 from slurmrecover.sandbox import requests
 from slurmrecover.sandbox.enter import run_inside
 from slurmrecover.sandbox.gpu import SimulatedGpu
@@ -46,7 +47,7 @@ class Sandbox:
             raise self._not_running() from None
 
     def up(self, plan: Plan) -> None:
-        msgspec.convert(plan.settings, config.Config)
+        Rulebook(msgspec.convert(plan.settings, config.Config).rules)
         self.plan = plan
         try:
             self._clear_folder()
@@ -121,11 +122,13 @@ class Sandbox:
             raise SlurmRecoverError(f"{command[0]} failed in the sandbox: {result.stderr.strip()}")
         return result.stdout.strip()
 
-    def fault(self, node: str, gpu: int, messages: list[str], linger: float = 0.0, logged: bool = True) -> float:
+    def fault(
+        self, node: str, gpu: int, messages: list[str], linger: float = 0.0, logged: bool = True, announced: bool = True
+    ) -> float:
         """Returns the time of the first kernel line."""
-        if not 0 <= gpu < self.plan.gpus:
-            raise SlurmRecoverError(f"There is no GPU {gpu}; this sandbox has 0 to {self.plan.gpus - 1}.")
-        return self._ask(requests.Inject(self._node(node), gpu, messages, linger, logged), float)
+        if not 0 <= gpu < self.plan.gres_count:
+            raise SlurmRecoverError(f"There is no GPU {gpu}; this sandbox has 0 to {self.plan.gres_count - 1}.")
+        return self._ask(requests.Inject(self._node(node), gpu, messages, linger, logged, announced), float)
 
     def gpus(self, node: str) -> list[SimulatedGpu]:
         return self._ask(requests.ListGpus(self._node(node)), list[SimulatedGpu])

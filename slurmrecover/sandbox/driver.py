@@ -5,16 +5,19 @@ A request is one line of tab-separated words. The reply is a status, a space and
 
 import asyncio
 import contextlib
-import fcntl
-import os
+import signal
 import time
-from pathlib import Path
+from collections.abc import Sequence
 
 from slurmrecover.sandbox import processes
-from slurmrecover.sandbox.faults import readdressed, xid_of
-from slurmrecover.sandbox.gpu import MODEL, SimulatedGpu, make_gpus
+from slurmrecover.sandbox.faults import advice_of, port_state_of, readdressed, xid_of
+from slurmrecover.sandbox.gpu import CONTAINED, MODEL, SimulatedGpu
+from slurmrecover.sandbox.kernel_ring import KernelRing
+from slurmrecover.sandbox.layout import INSIDE, PORT_STATE, Plan
+from slurmrecover.sandbox.requests import Inject
 
-_SUCCESS, _INVALID, _TIMEOUT, _GPU_LOST = 0, 2, 10, 15
+_SUCCESS, _INVALID, _NOT_FOUND, _TIMEOUT, _GPU_LOST = 0, 2, 6, 10, 15
+_NO_INSTANCE = 0xFFFFFFFF
 _SINGLE_BIT_EVENT, _DOUBLE_BIT_EVENT, _XID_EVENT = 0x1, 0x2, 0x8
 _SMI_USAGE = "The simulated nvidia-smi knows: no arguments, -L, and --gpu-reset [-i GPU]."
 
@@ -26,53 +29,65 @@ class _EventSet:
 
 
 class Driver:
-    def __init__(self, node: str, gpu_count: int, hardware: Path, reset_seconds: float, clock_lead: int) -> None:
-        self.gpus = make_gpus(node, gpu_count)
+    def __init__(self, node: str, plan: Plan) -> None:
+        self.gpus = plan.gpus_of(node)
         self._node = node
-        self._hardware = hardware
-        self._reset_seconds = reset_seconds
-        self._clock_lead = clock_lead
+        self._hardware = INSIDE / "nodes" / node / "hardware"
+        self._reset_seconds = plan.reset_seconds
         self._by_nvml_index = sorted(self.gpus, key=lambda gpu: gpu.nvml_index)
         self._clients: dict[str, _EventSet] = {}
-        self._sequence = 0
-        # Held open for reading too, so that records wait in the pipe while no daemon runs.
-        self._kernel_log = os.open(hardware / "kmsg", os.O_RDWR | os.O_NONBLOCK)
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(self._kernel_log, fcntl.F_SETPIPE_SZ, 1 << 20)
+        self._has_syslog = (self._hardware / "syslog").exists()
+        self.kernel_log = KernelRing(self._hardware / "kmsg", plan.clock_lead(node))
 
     async def listen(self) -> None:
         self._server = await asyncio.start_unix_server(self._serve, self._hardware / "driver.sock")
         (self._hardware / "driver.sock").chmod(0o666)
 
-    def inject(self, gpu: SimulatedGpu, messages: list[str], linger: float, logged: bool) -> float:
-        """Returns the time of the first line. The GPU's processes die `linger` seconds after it."""
-        victims = self._users_of(gpu)
-        began, fatal = time.time(), False
-        for message in messages:
-            if logged:
-                self._log(readdressed(message, gpu.pci))
-            if (xid := xid_of(message)) is not None:
-                fatal |= gpu.suffer(xid)
-                self._raise_events(gpu, xid)
-        if fatal:
-            asyncio.get_running_loop().call_later(linger, processes.kill, victims)
+    def inject(self, fault: Inject) -> float:
+        """Returns the time of the first line. The processes that it hits die `linger` seconds after it."""
+        gpu = next(gpu for gpu in self.gpus if fault.gpu in gpu.gres_indexes)
+        on_gpu, on_instance = self._users_of(gpu.gres_indexes), self._users_of([fault.gpu])
+        # Of the jobs that share a GPU, an error that is contained hits the oldest.
+        oldest = min((each.job for each in on_instance), key=int, default=None)
+        first_job = [each for each in on_instance if each.job == oldest]
+        began, victims, number = time.time(), set(), signal.SIGKILL
+        for message in fault.messages:
+            xid = xid_of(message)
+            instance = gpu.instance_id(fault.gpu) if xid in CONTAINED else None
+            if "{pid}" in message:
+                victims, number = set(first_job[:1]), signal.SIGBUS
+                message = message.replace("{pid}", str(first_job[0].pid if first_job else 1))
+            if state := port_state_of(message):
+                (self._hardware / PORT_STATE).with_suffix(".new").write_text(state)
+                (self._hardware / PORT_STATE).with_suffix(".new").replace(self._hardware / PORT_STATE)
+            if fault.logged:
+                self._log(readdressed(message, gpu, instance))
+            if xid is None:
+                continue
+            if gpu.suffer(xid):
+                victims.update(on_gpu if xid not in CONTAINED else on_instance if xid == 48 else first_job)
+            gpu.recovery_action = advice_of(message, gpu.recovery_action)
+            if fault.announced:
+                self._raise_events(gpu, xid, instance)
+        asyncio.get_running_loop().call_later(fault.linger, processes.kill, victims, number)
         return began
 
-    def _users_of(self, gpu: SimulatedGpu) -> list[processes.JobProcess]:
-        return [process for process in processes.job_processes(self._node) if gpu.gres_index in process.gpus]
+    def _users_of(self, indexes: Sequence[int]) -> list[processes.JobProcess]:
+        return [process for process in processes.job_processes(self._node) if not process.gpus.isdisjoint(indexes)]
 
     def _log(self, message: str) -> None:
-        record = f"4,{self._sequence},{time.monotonic_ns() // 1000 + self._clock_lead * 10**6},-;{message[:900]}\n"
-        self._sequence += 1
-        with contextlib.suppress(BlockingIOError):  # a full ring loses records too
-            os.write(self._kernel_log, record.encode())
+        if not self._has_syslog:
+            self.kernel_log.log(message)
+            return
+        with (self._hardware / "syslog").open("a") as syslog:
+            syslog.write(f"{time.strftime('%b %e %H:%M:%S')} {self._node} kernel: {message.replace(chr(10), '#012')}\n")
 
-    def _raise_events(self, gpu: SimulatedGpu, xid: int) -> None:
+    def _raise_events(self, gpu: SimulatedGpu, xid: int, instance: int | None) -> None:
         ecc_events = {48: [(_DOUBLE_BIT_EVENT, 0)], 92: [(_SINGLE_BIT_EVENT, 0)]}
         for kind, data in [(_XID_EVENT, xid), *ecc_events.get(xid, [])]:
             for events in self._clients.values():
                 if events.wanted.get(gpu.nvml_index, 0) & kind:
-                    events.queue.put_nowait(f"{gpu.nvml_index} {kind} {data}")
+                    events.queue.put_nowait(f"{gpu.nvml_index} {kind} {data} {instance or _NO_INSTANCE}")
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(ConnectionError):
@@ -103,6 +118,9 @@ class Driver:
                 return _SUCCESS, ""
             case "count", []:
                 return _SUCCESS, str(len(self.gpus))
+            case "find", [uuid]:
+                gpu = next((gpu for gpu in self.gpus if gpu.uuid == uuid), None)
+                return await self._read("index", gpu) if gpu else (_NOT_FOUND, "")
             case "register", [pid, index, kinds] if pid in self._clients:
                 self._clients[pid].wanted[int(index)] = int(kinds)
                 return _SUCCESS, ""
@@ -116,6 +134,7 @@ class Driver:
         return _INVALID, ""
 
     async def _read(self, what: str, gpu: SimulatedGpu) -> tuple[int, str]:
+        gpu.stuck_calls += gpu.hung
         while gpu.hung:
             await asyncio.sleep(0.1)
         if gpu.lost:
@@ -125,6 +144,10 @@ class Driver:
             "name": MODEL,
             "uuid": gpu.uuid,
             "minor": gpu.minor,
+            "index": gpu.nvml_index,
+            "sram": f"{gpu.sram_worn_out:d}",
+            "advice": gpu.recovery_action,
+            "peer": next((each.pci for each in self.gpus if each.pair == gpu.pair and each is not gpu), ""),
             "rows": f"0 {gpu.remapped_rows} {gpu.remap_pending:d} {gpu.remap_failed:d}",
             "ecc": f"{gpu.corrected_errors} {gpu.uncorrected_errors}",
         }
@@ -146,7 +169,7 @@ class Driver:
         for gpu in gpus:
             if gpu.lost:
                 return 15, f"Unable to determine the device handle for GPU {gpu.pci}.0: GPU is lost.\n"
-            if self._clients or self._users_of(gpu):
+            if self._clients or self._users_of(gpu.gres_indexes):
                 return 255, f"GPU {gpu.pci}.0: In use by another client\n"
         await asyncio.sleep(self._reset_seconds)
         for gpu in gpus:

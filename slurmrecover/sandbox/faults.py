@@ -2,8 +2,11 @@
 
 import re
 
+from slurmrecover.admin.scan.lines import LineFinder
+from slurmrecover.config import Rules
 from slurmrecover.errors import SlurmRecoverError
-from slurmrecover.text import decode
+from slurmrecover.rules.book import Rulebook
+from slurmrecover.sandbox.gpu import SimulatedGpu
 
 _NO_PROCESS = "pid='<unknown>', name=<unknown>"
 
@@ -36,25 +39,70 @@ FAULTS = {
         _xid(43, "Ch 00000008"),
     ],
     "ecc-storm": [_xid(92, "High single-bit ECC error rate")] * 200,
+    "contained-only": [_CONTAINED],
+    "channel-timeout": [_xid(8, "Channel 00000010")],
+    "sram-threshold": [_DOUBLE_BIT, _xid(172, "SM, Uncorrectable SRAM error")],
+    "nvlink-fatal": [
+        _xid(149, "NETIR Fatal XC0 i0 Link 04 (0x00000001 0x00000000 0x00000000 0x00000000 0x00000000 0x00000000)"),
+        _xid(154, "GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)"),
+    ],
+    "nvlink-nonfatal": [
+        _xid(
+            145, "RLW_REMAP Nonfatal XC0 i0 Link 04 (0x00000001 0x00000000 0x00000000 0x00000000 0x00000000 0x00000000)"
+        )
+    ],
+    "nvswitch-fatal": ["nvidia-nvswitch0: SXid (PCI:0000:c1:00.0): 20034, Fatal, Link 12 LTSSM Fault Up"],
+    "pcie-fatal": [
+        "pcieport 0000:00:00.0: PCIe Bus Error: severity=Uncorrectable (Fatal), type=Transaction Layer, (Receiver ID)"
+    ],
+    "ib-port-down": ["mlx5_core 0000:5e:00.0 mlx5_0: Port: 1 Link DOWN"],
+    "ib-port-up": ["mlx5_core 0000:5e:00.0 mlx5_0: Port: 1 Link ACTIVE"],
+    "host-memory-sigbus": [
+        "mce: Uncorrected hardware memory error in user-access at 5f3c21040",
+        "Memory failure: 0x5f3c21: Sending SIGBUS to python3:{pid} due to hardware memory corruption",
+        "Memory failure: 0x5f3c21: recovery action for dirty LRU page: Recovered",
+    ],
+    "log-flood": ["eth0: dropped a packet that was too long"] * 100_000,
 }
 
-_COLOURS = re.compile(r"\x1b\[[0-9;]*[mK]|\0")
 _XID = re.compile(r"NVRM: Xid \([^)]*\): (\d+)")
-_XID_ADDRESS = re.compile(r"(?<=NVRM: Xid \()[^ )]+")
+_XID_ADDRESS = re.compile(r"(?<=NVRM: Xid \()[^)]+")
+_FUNCTION = re.compile(r"\b[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.\d")
 _OTHER_ADDRESS = re.compile(r"\b[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}(?=\.\d|: )", re.IGNORECASE)
 
 
-def driver_messages(log: bytes) -> list[str]:
-    """The NVIDIA driver's messages in a log, without whatever a log tool put before them."""
-    lines = _COLOURS.sub("", decode(log, errors="replace")).splitlines()
-    messages = [line[line.index("NVRM:") :].rstrip() for line in lines if "NVRM:" in line]
+def messages_in(log: str) -> list[str]:
+    """The NVIDIA driver's messages and the other faults in a log, without whatever a log tool put before them."""
+    rules = Rulebook(Rules())
+    messages: list[str] = []
+    for line in LineFinder([*rules.keywords, "NVRM:"]).read(log, lambda size: None):
+        texts = [text for _, text in line.layout.readings]
+        known = (text for text in texts if text.startswith("NVRM:") or rules.read(text))
+        messages += filter(None, [next(known, texts[-1] if line.layout.marked else None)])
     if not messages:
-        raise SlurmRecoverError("That log has no NVRM: line to replay; give an excerpt of dmesg or syslog.")
+        raise SlurmRecoverError(
+            "That log has no NVRM: line or other fault to replay; give an excerpt of dmesg or syslog."
+        )
     return messages
 
 
-def readdressed(message: str, pci: str) -> str:
-    return _XID_ADDRESS.sub(f"PCI:{pci}", _OTHER_ADDRESS.sub(pci, message))
+def readdressed(message: str, gpu: SimulatedGpu, instance: int | None = None) -> str:
+    if message.startswith("pcieport "):
+        return _FUNCTION.sub(gpu.port, message)
+    if not message.startswith(("NVRM:", "nvidia ")):
+        return message
+    inside = "" if instance is None else f" GPU-I:{instance:02}"
+    return _XID_ADDRESS.sub(f"PCI:{gpu.pci}{inside}", _OTHER_ADDRESS.sub(gpu.pci, message))
+
+
+def advice_of(message: str, current: int) -> int:
+    found = re.search(r"recovery action changed from .* to 0x(\d)", message)
+    return int(found[1]) if found else current
+
+
+def port_state_of(message: str) -> str | None:
+    found = re.search(r": Port: \d+ Link (ACTIVE|DOWN)$", message)
+    return {"ACTIVE": "4: ACTIVE\n", "DOWN": "1: DOWN\n"}[found[1]] if found else None
 
 
 def xid_of(message: str) -> int | None:

@@ -30,12 +30,7 @@ class Cluster:
         self._plan = plan
         self._environment = environment_inside(dict(os.environ))
         self._places = {node: _make_node(node) for node in plan.node_names}
-        self._drivers = {
-            node: Driver(
-                node, plan.gpus, INSIDE / "nodes" / node / "hardware", plan.reset_seconds, plan.clock_lead(node)
-            )
-            for node in plan.node_names
-        }
+        self._drivers = {node: Driver(node, plan) for node in plan.node_names}
         self._daemons: dict[str, int] = {}
         # Kept, because a dropped Popen would reap its child behind our back.
         self._children: dict[int, subprocess.Popen[bytes]] = {}
@@ -95,6 +90,7 @@ class Cluster:
 
     def _start_daemon(self, node: str) -> None:
         if node not in self._daemons:
+            self._drivers[node].kernel_log.rewind()
             config = f"{INSIDE}/nodes/{node}/config.yaml"
             self._daemons[node] = self._start("slurmrecover", "daemon", "--config", config, node=node)
 
@@ -117,9 +113,8 @@ class Cluster:
 
     def _answer(self, request: requests.Request) -> object:
         match request:
-            case requests.Inject(node, gpu, messages, linger, logged):
-                driver = self._drivers[node]
-                return driver.inject(driver.gpus[gpu], messages, linger, logged)
+            case requests.Inject(node):
+                return self._drivers[node].inject(request)
             case requests.ListGpus(node):
                 return self._drivers[node].gpus
             case requests.SignalDaemon(node, number) if node in self._daemons:

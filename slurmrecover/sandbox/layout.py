@@ -21,6 +21,7 @@ from slurmrecover.sandbox.programs import Programs
 INSIDE = Path("/run/sandbox")
 HARDWARE = Path("/run/hardware")
 PLAN_FILE = "sandbox.json"
+PORT_STATE = "sys/class/infiniband/mlx5_0/ports/1/state"
 CONTROLLER = "controller"
 _SOURCES = Path(__file__).parent
 
@@ -32,6 +33,15 @@ class Plan(msgspec.Struct, frozen=True):
     slurm_conf: tuple[str, ...] = ()
     settings: dict[str, Any] = {}
     clock_skew: int = 0  # seconds by which each node's monotonic clock is ahead of the one before
+    mig: int = 0  # instances of each GPU
+    shards: int = 0  # of each GPU, or of each instance
+
+    @property
+    def gres_count(self) -> int:
+        return self.gpus * (self.mig or 1)
+
+    def gpus_of(self, node: str) -> list[SimulatedGpu]:
+        return make_gpus(node, self.gpus, self.mig)
 
     def clock_lead(self, node: str) -> int:
         return self.clock_skew * (1 + self.node_names.index(node))
@@ -55,7 +65,7 @@ def environment_inside(outside: dict[str, str]) -> dict[str, str]:
 
 def lay_out(folder: Path, plan: Plan, programs: Programs) -> None:
     (folder / PLAN_FILE).write_bytes(msgspec.json.encode(plan))
-    for name in ("bin", "lib/nvml", "dev", "log", "state"):
+    for name in ("bin", "lib/nvml", "dev/nvidia-caps", "log", "state"):
         (folder / name).mkdir(parents=True)
     _build_nvml(folder / "lib/nvml/libnvidia-ml.so.1")
     _write_programs(folder, programs)
@@ -67,28 +77,51 @@ def lay_out(folder: Path, plan: Plan, programs: Programs) -> None:
     addresses = [f"127.0.1.{name[1:]} {name}\n" for name in plan.node_names]
     (folder / "hosts").write_text("".join([f"127.0.0.1 localhost {CONTROLLER}\n", *addresses]))
 
-    minors = [gpu.minor for gpu in make_gpus("n1", plan.gpus)]
-    for minor in minors:
-        (folder / f"dev/nvidia{minor}").symlink_to("/dev/null")  # Slurm insists on a character device
-    gres = [f"Name=gpu File={INSIDE}/dev/nvidia{minor} Flags=nvidia_gpu_env\n" for minor in minors]
-    (folder / "gres.conf").write_text("".join(gres))
+    _write_gres_conf(folder, plan)
     for node in plan.node_names:
-        _lay_out_node(folder / "nodes" / node, make_gpus(node, plan.gpus), plan)
+        _lay_out_node(folder / "nodes" / node, plan.gpus_of(node), plan)
+
+
+def _write_gres_conf(folder: Path, plan: Plan) -> None:
+    lines = []
+    for gpu in plan.gpus_of("n1"):
+        card = f"dev/nvidia{gpu.minor}"
+        caps = [[f"dev/nvidia-caps/nvidia-cap{minor}" for minor in pair] for pair in gpu.capabilities().values()]
+        for name in (card, *(name for pair in caps for name in pair)):
+            (folder / name).symlink_to("/dev/null")  # Slurm insists on a character device
+        files = ["MultipleFiles=" + ",".join(f"{INSIDE}/{name}" for name in (card, *pair)) for pair in caps]
+        lines += [f"Name=gpu {each} Flags=nvidia_gpu_env\n" for each in files or [f"File={INSIDE}/{card}"]]
+    lines += [f"Name=shard Count={plan.shards * plan.gres_count}\n"] if plan.shards else []
+    (folder / "gres.conf").write_text("".join(lines))
 
 
 def _lay_out_node(folder: Path, gpus: list[SimulatedGpu], plan: Plan) -> None:
-    for name in ("spool", "run", "hardware"):
+    for name in ("spool", "run", "hardware/sys/bus/pci/devices"):
         (folder / name).mkdir(parents=True)
     os.mkfifo(folder / "hardware/kmsg", 0o600)
     for gpu in gpus:
         information = folder / f"hardware/proc/gpus/{gpu.pci}.0/information"
         information.parent.mkdir(parents=True)
         information.write_text(gpu.information())
+        device = folder / f"hardware/sys/devices/pci0000:00/{gpu.port}/{gpu.pci}.0"
+        device.mkdir(parents=True)
+        (folder / f"hardware/sys/bus/pci/devices/{gpu.pci}.0").symlink_to(Path("../../..", *device.parts[-4:]))
+        for instance, (_, minor) in gpu.capabilities().items():
+            access = folder / f"hardware/proc/capabilities/gpu{gpu.minor}/mig/gi{instance}/ci0/access"
+            access.parent.mkdir(parents=True)
+            access.write_text(f"DeviceFileMinor: {minor}\nDeviceFileMode: 292\n")
+    (folder / "hardware" / PORT_STATE).parent.mkdir(parents=True)
+    (folder / "hardware" / PORT_STATE).write_text("4: ACTIVE\n")
     paths = {
         "state": f"{INSIDE}/nodes/{folder.name}/state",
         "kernel_log": f"{HARDWARE}/kmsg",
         "driver_proc": f"{HARDWARE}/proc",
+        "sysfs": f"{HARDWARE}/sys",
     }
+    # With a syslog file, the daemon's /dev/kmsg is closed, and the kernel's messages go to the file.
+    if plan.settings.get("paths", {}).get("syslog"):
+        (folder / "hardware/syslog").touch()
+        paths |= {"kernel_log": f"{HARDWARE}/closed", "syslog": f"{HARDWARE}/syslog"}
     (folder / "config.yaml").write_text(yaml.safe_dump({"mode": "act"} | plan.settings | {"paths": paths}))
 
 
@@ -141,6 +174,8 @@ def _slurm_release(programs: Programs) -> int:
 def _slurm_conf(plan: Plan, programs: Programs) -> str:
     """No timer is set here, so that what is measured is stock Slurm."""
     user = pwd.getpwuid(os.getuid()).pw_name
+    shards = plan.shards * plan.gres_count
+    gres = f"gpu:{plan.gres_count}" + (f",shard:{shards}" if shards else "")
     lines = [
         "ClusterName=sandbox",
         f"SlurmctldHost={CONTROLLER}(127.0.0.1)",
@@ -164,10 +199,10 @@ def _slurm_conf(plan: Plan, programs: Programs) -> str:
         "SelectType=select/cons_tres",
         "SelectTypeParameters=CR_CPU",
         "SlurmdParameters=config_overrides",
-        "GresTypes=gpu",
+        "GresTypes=gpu" + (",shard" if plan.shards else ""),
         "ReturnToService=1",
         *(
-            f"NodeName={name} Port={7000 + number} CPUs={max(4, plan.gpus)} RealMemory=64000 Gres=gpu:{plan.gpus}"
+            f"NodeName={name} Port={7000 + number} CPUs={max(4, plan.gres_count, shards)} RealMemory=64000 Gres={gres}"
             for number, name in enumerate(plan.node_names)
         ),
         "PartitionName=gpu Nodes=ALL Default=YES MaxTime=INFINITE State=UP",

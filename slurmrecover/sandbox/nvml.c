@@ -9,7 +9,8 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-enum { SUCCESS = 0, UNINITIALIZED = 1, NOT_SUPPORTED = 3, DRIVER_NOT_LOADED = 9, REPLY_SIZE = 256 };
+enum { SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, DRIVER_NOT_LOADED = 9 };
+enum { REPLY_SIZE = 256, RECOVERY_ACTION = 230 };
 enum { SUPPORTED_EVENTS = 0x1 | 0x2 | 0x8 }; /* single-bit ECC, double-bit ECC, Xid */
 
 typedef void *device_t; /* the NVML index plus one */
@@ -18,6 +19,20 @@ typedef struct {
     unsigned long long type, data;
     unsigned gpu_instance, compute_instance;
 } event_t;
+typedef struct {
+    unsigned version;
+    unsigned long long counts[11];
+    unsigned threshold_exceeded;
+} sram_status_t;
+typedef struct {
+    unsigned id, scope;
+    long long timestamp, latency;
+    unsigned type, status, value, value_high;
+} field_t;
+typedef struct {
+    char legacy_id[16];
+    unsigned domain, bus, device;
+} pci_t;
 
 static int session = -1, users;
 
@@ -55,6 +70,13 @@ static int ask_text(const char *what, device_t device, char *text, unsigned size
     return status;
 }
 
+static int ask_number(const char *what, device_t device, unsigned *number) {
+    char reply[REPLY_SIZE];
+    int status = ask_text(what, device, reply, sizeof reply);
+    *number = atoi(reply);
+    return status;
+}
+
 int nvmlInitWithFlags(unsigned flags) {
     char accepted;
     if (session < 0) {
@@ -89,14 +111,39 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, device_t *device) {
     return ask(reply, "present\t%u\n", index);
 }
 
+int nvmlDeviceGetHandleByUUID(const char *uuid, device_t *device) {
+    char reply[REPLY_SIZE];
+    int status = ask(reply, "find\t%s\n", uuid);
+    *device = device_at(atoi(reply));
+    return status;
+}
+
 int nvmlDeviceGetName(device_t device, char *name, unsigned size) { return ask_text("name", device, name, size); }
 int nvmlDeviceGetUUID(device_t device, char *uuid, unsigned size) { return ask_text("uuid", device, uuid, size); }
 
-int nvmlDeviceGetMinorNumber(device_t device, unsigned *minor) {
+int nvmlDeviceGetMinorNumber(device_t device, unsigned *minor) { return ask_number("minor", device, minor); }
+
+int nvmlDeviceGetSramEccErrorStatus(device_t device, sram_status_t *sram) {
+    return ask_number("sram", device, &sram->threshold_exceeded);
+}
+
+int nvmlDeviceGetFieldValues(device_t device, int count, field_t *fields) {
+    for (field_t *field = fields; field < fields + count; field++)
+        field->status = field->id == RECOVERY_ACTION ? ask_number("advice", device, &field->value) : NOT_SUPPORTED;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(device_t device, unsigned link, pci_t *far) {
     char reply[REPLY_SIZE];
-    int status = ask_text("minor", device, reply, sizeof reply);
-    *minor = atoi(reply);
-    return status;
+    int status = link ? INVALID_ARGUMENT : ask_text("peer", device, reply, sizeof reply);
+    if (status != SUCCESS) return status;
+    return sscanf(reply, "%x:%x:%x", &far->domain, &far->bus, &far->device) == 3 ? SUCCESS : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetNvLinkState(device_t device, unsigned link, unsigned *active) {
+    pci_t far;
+    *active = 1;
+    return nvmlDeviceGetNvLinkRemotePciInfo_v2(device, link, &far);
 }
 
 int nvmlDeviceGetRemappedRows(device_t device, unsigned *corrected, unsigned *uncorrected, unsigned *pending,
@@ -142,8 +189,8 @@ int nvmlEventSetWait_v2(void *set, event_t *event, unsigned milliseconds) {
     char reply[REPLY_SIZE];
     unsigned index = 0;
     int status = ask(reply, "wait\t%d\t%u\n", getpid(), milliseconds);
-    sscanf(reply, "%u %llu %llu", &index, &event->type, &event->data);
+    sscanf(reply, "%u %llu %llu %u", &index, &event->type, &event->data, &event->gpu_instance);
     event->device = device_at(index);
-    event->gpu_instance = event->compute_instance = UINT32_MAX;
+    event->compute_instance = UINT32_MAX;
     return status;
 }

@@ -53,7 +53,7 @@ def leftovers(node: str) -> list[JobProcess]:
     return [each for each in found if (each.job, each.step) not in alive]
 
 
-def kill(processes: Iterable[JobProcess]) -> None:
+def kill(processes: Iterable[JobProcess], number: int = signal.SIGKILL) -> None:
     for process in list(processes):
         with contextlib.suppress(ProcessLookupError):
-            os.kill(process.pid, signal.SIGKILL)
+            os.kill(process.pid, number)

@@ -9,6 +9,7 @@ class Inject(msgspec.Struct, tag=True):
     messages: list[str]
     linger: float
     logged: bool
+    announced: bool  # by NVML's events
 
 
 class ListGpus(msgspec.Struct, tag=True):

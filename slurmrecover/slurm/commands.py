@@ -53,6 +53,11 @@ class SlurmCommands:
         done = await self._run("squeue", "--noheader", "--all", table.option, *selection, tolerate="Invalid job id")
         return [parsing.job_record(row) for row in table.rows(done.output)]
 
+    async def release(self) -> tuple[int, ...]:
+        """Such as (24, 11, 5). The controller is not asked."""
+        done = await self._run("scontrol", "--version")
+        return tuple(map(int, re.findall(r"[0-9]+", done.output)[:3]))
+
     async def node(self, name: str) -> NodeRecord:
         shown = await self._run("scontrol", "show", "node", name, tolerate="not found")
         if not (record := parsing.node_record(shown.output)):

@@ -17,8 +17,26 @@ _FIX = "set slurm.conf in the config to this node's slurm.conf, or list the devi
 _SETTING = re.compile(r'(\w+)\s*=\s*(?:"([^"]*)"|(\S+))')
 
 
-def with_gres_indexes(gpus: Sequence[Gpu], minors: Sequence[int]) -> tuple[Gpu, ...]:
-    return tuple(replace(gpu, index=minors.index(gpu.minor) if gpu.minor in minors else None) for gpu in gpus)
+# A GPU's device minor, and for a MIG instance the minor of its file in /dev/nvidia-caps.
+Device = tuple[int, int | None]
+_MIG_SORTED_FROM = (23, 2, 7)  # before, their order depended on the one in which they were made
+
+
+def devices_of(gpus: Sequence[Gpu], minors: Sequence[int]) -> list[Device]:
+    instances: dict[int, list[int | None]] = {gpu.minor: [each.minor for each in gpu.instances] for gpu in gpus}
+    return [(minor, cap) for minor in minors for cap in instances.get(minor) or [None]]
+
+
+def with_gres_indexes(gpus: Sequence[Gpu], order: Sequence[Device]) -> tuple[Gpu, ...]:
+    indexes = {device: index for index, device in enumerate(order)}
+    return tuple(
+        replace(
+            gpu,
+            index=indexes.get((gpu.minor, None)),
+            instances=tuple(replace(each, index=indexes.get((gpu.minor, each.minor))) for each in gpu.instances),
+        )
+        for gpu in gpus
+    )
 
 
 def find_gres_conf(slurm_conf: str | None) -> Path:
@@ -30,23 +48,38 @@ def find_gres_conf(slurm_conf: str | None) -> Path:
     raise SlurmRecoverError(f"There is no gres.conf in {', '.join(map(str, folders))}; {_FIX}.")
 
 
-def minors_in_gres_order(gres_conf: Path, node: str, gpus: Sequence[Gpu]) -> list[int]:
+def gres_order(gres_conf: Path, node: str, gpus: Sequence[Gpu], release: tuple[int, ...]) -> list[Device]:
     """Slurm sorts by device file, then by each GPU's place in Links, which AutoDetect fills in PCI order."""
     lines = [line for line in _lines(gres_conf) if node in expand(line.get("nodename", node))]
     # A node's own line overrides the global one.
     detection = sorted((line for line in lines if "autodetect" in line), key=lambda line: "nodename" in line)
     detects = bool(detection) and detection[-1]["autodetect"].lower() in ("nvml", "nvidia")
     places = {
-        _minor(file): _own_place(line.get("links", ""))
+        device: _own_place(line.get("links", ""))
         for line in lines
         if line.get("name", "").lower() == "gpu"
-        for file in expand(line.get("file", ""))
+        for device in _devices(line)
     }
     if detects:
-        return [gpu.minor for gpu in sorted(gpus, key=lambda gpu: gpu.pci) if not places or gpu.minor in places]
+        by_address = [gpu.minor for gpu in sorted(gpus, key=lambda gpu: gpu.pci)]
+        found = [device for device in devices_of(gpus, by_address) if not places or device in places]
+        if release < _MIG_SORTED_FROM and any(cap is not None for _, cap in found):
+            raise SlurmRecoverError(
+                "Before 23.02.7, Slurm's AutoDetect numbers MIG instances in an order that cannot be worked out; "
+                f"upgrade Slurm, or switch AutoDetect off and list them with MultipleFiles= in {gres_conf}."
+            )
+        return sorted(found, key=lambda each: () if each[1] is None else each)  # instances have no Links
     if not places:
         raise SlurmRecoverError(f"{gres_conf} gives node {node} no GPU with File= or AutoDetect=nvml; {_FIX}.")
-    return sorted(places, key=lambda minor: (places[minor], minor))
+    return sorted(places, key=lambda device: (places[device], device[0], device[1] or 0))
+
+
+def _devices(line: dict[str, str]) -> list[Device]:
+    if not (files := expand(line.get("multiplefiles", ""))):
+        return [(_minor(file), None) for file in expand(line.get("file", ""))]
+    caps = [int(found[1]) for file in files if (found := re.search(r"/nvidia-cap([0-9]+)$", file))]
+    card = next((file for file in files if re.search(r"/nvidia[0-9]+$", file)), files[0])
+    return [(_minor(card), max(caps, default=None))]
 
 
 def _own_place(links: str) -> float:

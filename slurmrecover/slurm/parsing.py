@@ -45,6 +45,7 @@ NODE_FIELDS = (
 _OUT_OF_SERVICE = {"DOWN", "DRAIN", "FAIL", "REBOOT_REQUESTED", "REBOOT_ISSUED"}
 _USABLE = {"idle", "mixed", "allocated", "completing", "reserved", "planned", "cloud", "dynamic_norm"}
 _GPUS = re.compile(r"(?:^|,)gpu(?::([^:,]*))??:([0-9]+)(?:\(([^)]*)\))?(?=$|,)")
+_SLICES = re.compile(r"(?:^|,)(?:shard|mps)(?::[^:,]*)??:[0-9]+\(([^)]*)\)")
 _SHARE = re.compile(r" +Nodes=(\S+) CPU_IDs=(\S*) Mem=(\d+) GRES=(\S*)")
 
 
@@ -122,6 +123,7 @@ def allocation(shown: str, job: JobRecord, node: str) -> Allocation | None:
     for nodes, cpus, memory, gres in shares:
         if node in nodes:
             indexes = [int(index) for _, _, listed in _GPUS.findall(gres) for index in numbers(listed)]
+            indexes += [index for listed in _SLICES.findall(gres) for index in _sliced_gpus(listed)]
             return Allocation(
                 nodes=tuple(name for share in shares for name in share[0]),
                 gpus=frozenset(indexes) if gres or job.running else None,
@@ -132,6 +134,13 @@ def allocation(shown: str, job: JobRecord, node: str) -> Allocation | None:
                 excluded=tuple(expand(_field(facts, "ExcNodeList"))),
             )
     return None
+
+
+def _sliced_gpus(listed: str) -> list[int]:
+    """Newer releases give each GPU's used and total shards, such as 0/4,3/4, where older ones give IDX:1."""
+    if "/" not in listed:
+        return [int(index) for index in numbers(listed)]
+    return [index for index, part in enumerate(listed.split(",")) if not part.startswith("0/")]
 
 
 def _field(shown: str, name: str) -> str:

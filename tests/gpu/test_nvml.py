@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from slurmrecover.core.readings import findings
 from slurmrecover.node.inventory import list_gpus
 from slurmrecover.node.nvml import Nvml
 
@@ -17,7 +18,7 @@ def test_the_probe_reads_a_gpu_that_the_driver_lists():
         nvml = Nvml(lambda event: None, timeout=30)
         running = asyncio.create_task(nvml.run())
         try:
-            return await nvml.read(list_gpus(DRIVER)[0].uuid), nvml.watching
+            return await nvml.read(list_gpus(DRIVER, Path("/sys"))[0].uuid), nvml.watching
         finally:
             running.cancel()
             await asyncio.wait([running])
@@ -25,3 +26,5 @@ def test_the_probe_reads_a_gpu_that_the_driver_lists():
     reading, watching = asyncio.run(read())
     assert watching
     assert reading.remap_pending is not None or reading.retirement_pending is not None
+    assert findings(None, reading, explained=False) == [], "a healthy card shows no fault"
+    assert reading.uncorrected_errors is not None and reading.link_ends is not None

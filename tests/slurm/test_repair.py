@@ -56,7 +56,7 @@ def test_failed_remap_keeps_the_node_out_with_a_readable_reason(cluster):
     assert "must be replaced" in cluster.output("slurmrecover", "status")
 
     cluster.break_gpu("contained-ecc", gpu=3)
-    cluster.wait_for_event("stays out for another GPU")
+    cluster.wait_for_event("stays out for another fault")
     assert "must be replaced" in cluster.drain_reason()
 
 
@@ -84,7 +84,9 @@ def test_application_errors_and_corrected_errors_change_nothing(cluster):
     assert cluster.field(bystander, "State") == "RUNNING"
     assert "DRAIN" not in cluster.controller_log()
     shown = [json.loads(line)["text"] for line in cluster.output("slurmrecover", "events", "--json").splitlines()]
-    assert {text.partition(" on ")[0] for text in shown} == {f"Xid {n}" for n in (13, 31, 43, 92, 63)} | {"ECC event"}
+    assert {text.partition(" on ")[0] for text in shown} == {f"Xid {n}" for n in (13, 31, 43, 92, 63)} | {
+        "ecc-corrected"
+    }
     assert len(shown) == 6
 
 

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurmrecover import config
+from slurmrecover.settings_file import ConfigError, all_keys
 
 ROOT = Path(__file__).parents[2]
 
@@ -39,7 +40,7 @@ ROOT = Path(__file__).parents[2]
 def test_a_wrong_config(tmp_path, text, message):
     (tmp_path / "config.yaml").write_text(text)
 
-    with pytest.raises(config.ConfigError) as raised:
+    with pytest.raises(ConfigError) as raised:
         config.load(tmp_path / "config.yaml")
     assert str(raised.value).startswith(f"{tmp_path}/config.yaml, line ")
     assert message in str(raised.value)
@@ -56,7 +57,7 @@ def test_a_config_as_editors_save_it(tmp_path, encoding, newline):
 
 
 PIECES = [
-    *config.all_keys(),
+    *all_keys(config.Config),
     "jobs",
     "restarts",
     ":",
@@ -81,14 +82,16 @@ def test_no_config_gives_a_traceback(tmp_path_factory, data):
     path.write_bytes(data)
     try:
         assert isinstance(config.load(path), config.Config)
-    except config.ConfigError as error:
+    except ConfigError as error:
         assert str(path) in str(error)
 
 
 def test_the_packaged_config_is_the_default_and_the_manual_lists_every_key():
     assert config.load(ROOT / "examples/config.yaml") == config.Config()
     assert config.Config().mode is config.Mode.OBSERVE
-    assert re.findall(r"^\| `([a-z_.]+)` \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE) == config.all_keys()
+    assert re.findall(r"^\| `([a-z_.]+)` \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE) == all_keys(
+        config.Config
+    )
 
 
 def assert_one_sentence(ran, words):
@@ -139,7 +142,7 @@ def test_a_daemon_that_cannot_see_says_so_and_a_second_one_is_refused(node, run_
     command = [sys.executable, "-m", "slurmrecover", "daemon", "--config", node / "config.yaml"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as daemon:
         try:
-            assert "kmsg cannot be read" in daemon.stderr.readline()
+            assert any("kmsg cannot be read" in line for line in daemon.stderr)
             status = run_cli("status", env=os.environ | {"SLURMRECOVER_SOCKET": f"{node}/run/control.sock"})
             assert "kernel log  NOT WATCHING" in status.stdout
             assert_one_sentence(run_cli("daemon", "--config", node / "config.yaml"), "Another slurmrecover daemon")

@@ -1,92 +1,25 @@
 """The core, driven by hand and by random schedules."""
 
-import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from node import HEALTHY, RECORD, RULES, Node, phase_of
 
 from slurmrecover.core import recovery, repair
-from slurmrecover.core.faults import Gpu
-from slurmrecover.core.jobs import Allocation, JobRecord
 from slurmrecover.core.messages import (
-    FaultSeen,
-    Finished,
     JobEnded,
-    JobSeen,
     Note,
-    Occupant,
     Outcome,
     PauseSet,
     Poison,
     RecoveryAction,
     RepairAction,
-    Result,
-    Started,
 )
 from slurmrecover.core.readings import Reading
-from slurmrecover.core.state import NodeState, Policy, RecoveryPhase, RepairPhase
-from slurmrecover.core.step import holds_epilog, step
+from slurmrecover.core.state import Policy, RecoveryPhase, RepairPhase
+from slurmrecover.core.step import holds_epilog
 from slurmrecover.core.trail import Interruption, with_entry
-from slurmrecover.rules.nvidia import xid_fault
-
-GPUS = tuple(Gpu(f"0000:0{index}:00", f"GPU-{index}", index, "model", index) for index in range(2))
-HEALTHY = Reading(remapped_rows=1, remap_pending=False, remap_failed=False, uncorrected_errors=0)
-RECORD = JobRecord(7, "7", "", "RUNNING", "None", 0, 1000, "gpu", "n1", True, True, False, 100, 0, 0.0, "", "")
-
-
-class Node:
-    def __init__(self, policy=None, **record):
-        self.state, self.now, self.boot = NodeState(), 100.0, "boot"
-        self.policy = policy or Policy()
-        self.under_way, self.history = {}, []
-        self.occupant = Occupant(replace(RECORD, **record), Allocation(("n1",), frozenset({0})))
-        self.restart()
-        self.feed(JobSeen(7, 1000, frozenset({0}), self.occupant.record.restarts, starting=True))
-
-    def feed(self, event):
-        self.now += 0.01
-        before = msgspec.json.encode(self.state)
-        old, (self.state, actions) = self.state, step(self.state, event, self.now)
-        assert msgspec.json.encode(old) == before, "the core changed its input"
-        self.history += actions
-        for action in actions:
-            if isinstance(action, RepairAction):
-                self.under_way[action.incident.id] = action
-            elif isinstance(action, RecoveryAction):
-                self.under_way[action.recovery.key] = action
-        return actions
-
-    def restart(self):
-        self.state = msgspec.json.decode(msgspec.json.encode(self.state), type=NodeState)
-        self.under_way.clear()
-        self.feed(Started("n1", self.boot, self.policy, GPUS))
-
-    def fault(self, *codes, gpu=0):
-        for code in codes:
-            self.feed(FaultSeen(replace(xid_fault(code, f"0000:0{gpu}:00"), at=self.now + 0.005, wall=1e9)))
-
-    def finish(self, subject, outcome=Outcome.DONE, reading=HEALTHY):
-        self.feed(Finished(self.under_way.pop(subject), Result(outcome, "detail", reading, (self.occupant,))))
-
-    def run(self, until=None, outcomes=None):
-        for _ in range(200):
-            waiting = [subject for subject, action in self.under_way.items() if phase_of(action) is not until]
-            if not waiting:
-                return
-            usual = {RecoveryPhase.PLACING: Outcome.SPARE} | (outcomes or {})
-            self.finish(waiting[0], usual.get(phase_of(self.under_way[waiting[0]]), Outcome.DONE))
-        raise AssertionError("it never ends")
-
-    def phases(self):
-        return [phase_of(action) for action in self.history if isinstance(action, RepairAction | RecoveryAction)]
-
-    def said(self, words):
-        return any(isinstance(action, Note) and words in action.text for action in self.history)
-
-
-def phase_of(action):
-    return action.incident.phase if isinstance(action, RepairAction) else action.recovery.phase
 
 
 def test_a_burst_is_one_incident_and_the_drain_comes_before_the_requeue():
@@ -172,7 +105,7 @@ def test_a_fault_between_reset_and_verification_keeps_the_node_out():
     node.fault(48)
     node.run()
 
-    assert node.said("faulted again after its reset") and RepairPhase.RESUMING not in node.phases()
+    assert node.said("faulted again after its repair") and RepairPhase.RESUMING not in node.phases()
 
 
 def test_a_condemned_gpu_is_not_reset_for_a_later_fault_unless_an_admin_has_returned_the_node():
@@ -257,21 +190,36 @@ def test_every_table_row_has_a_fallback_and_every_phase_is_reached():
 
 
 PLAIN = [Outcome.DONE] * 8 + [Outcome.FAILED, Outcome.WITHHELD, Outcome.ALREADY, Outcome.FOREIGN, Outcome.GONE]
+OTHER_FAULTS = [
+    RULES.named("port-lost", part="mlx5_0/1"),
+    RULES.named("nvml-hung", "0000:01:00"),
+    RULES.named("remap-failed", "0000:00:00"),
+    RULES.named("advice-reset", "0000:00:00"),
+    RULES.named("nic-dead"),
+    RULES.named("nvme-dead", part="nvme0"),
+    RULES.named("sxid-fatal"),
+    RULES.named("hung-task"),
+]
 MOVES = st.one_of(
-    st.tuples(st.just("fault"), st.sampled_from([13, 45, 48, 63, 64, 79, 94, 95, 119]), st.integers(0, 2)),
+    st.tuples(st.just("fault"), st.sampled_from([8, 13, 45, 48, 63, 64, 74, 79, 94, 95, 119, 145]), st.integers(0, 2)),
+    st.tuples(st.just("see"), st.sampled_from(OTHER_FAULTS)),
     *[st.tuples(st.just("finish"), st.integers(0, 5), st.sampled_from([*PLAIN, Outcome.NO_ROOM, Outcome.TIMEOUT]))] * 4,
-    st.tuples(st.sampled_from(["restart", "wait", "epilog", "reboot"])),
+    st.tuples(st.sampled_from(["restart", "wait", "epilog", "failure", "reboot"])),
     st.tuples(st.just("pause"), st.booleans()),
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=600)
 @given(st.lists(MOVES, min_size=15, max_size=60))
 def test_any_schedule_is_safe_and_comes_to_an_end(moves):
     node = Node()
     for move, *arguments in moves:
         if move == "fault":
             node.fault(arguments[0], gpu=arguments[1])
+        elif move == "see":
+            node.see(arguments[0])
+        elif move == "failure":
+            node.fail(7)
         elif move == "finish" and node.under_way:
             node.finish(list(node.under_way)[arguments[0] % len(node.under_way)], arguments[1])
         elif move in ("restart", "reboot"):

@@ -2,10 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurmrecover.core.faults import Gpu
+from slurmrecover.core.faults import Gpu, Instance
+from slurmrecover.core.jobs import JobRecord
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.slurm import parsing
-from slurmrecover.slurm.gres import minors_in_gres_order
+from slurmrecover.slurm.gres import gres_order, with_gres_indexes
 from slurmrecover.slurm.hostlist import expand
 
 # In PCI order, which is not the order of the minors.
@@ -42,7 +43,7 @@ def test_gres_order(tmp_path, conf, minors):
     (tmp_path / "gres.conf").write_text(conf)
     (tmp_path / "more.conf").write_text("Name=gpu File=/dev/nvidia1")
 
-    assert minors_in_gres_order(tmp_path / "gres.conf", "n1", GPUS) == minors
+    assert gres_order(tmp_path / "gres.conf", "n1", GPUS, ()) == [(minor, None) for minor in minors]
 
 
 @pytest.mark.parametrize("conf", ["NodeName=other Name=gpu File=/dev/nvidia0", "Name=gpu File=/dev/dri/card0"])
@@ -50,7 +51,7 @@ def test_an_order_that_cannot_be_known_is_not_guessed(tmp_path, conf):
     (tmp_path / "gres.conf").write_text(conf)
 
     with pytest.raises(SlurmRecoverError, match=r"gpus\.gres_order"):
-        minors_in_gres_order(tmp_path / "gres.conf", "n1", GPUS)
+        gres_order(tmp_path / "gres.conf", "n1", GPUS, ())
 
 
 @given(st.lists(st.text().filter(lambda text: text != "(null)"), max_size=4))
@@ -85,3 +86,50 @@ def test_a_stale_reason_on_a_node_in_service_is_not_our_drain(state, out, ours):
     node = parsing.node_record(f"NodeName=n1\n   State={state} Weight=1\n   Reason=slurmrecover: Xid 48 [root@123]\n")
 
     assert (node.out_of_service, node.ours, node.reason) == (out, ours, "slurmrecover: Xid 48")
+
+
+MIXED = [
+    Gpu("0000:01:00", "a", 1, "", None, (Instance(3, 166), Instance(5, 184))),
+    Gpu("0000:02:00", "b", 2, "", None),
+    Gpu("0000:03:00", "c", 0, "", None, (Instance(1, 13),)),
+]
+CAPS = "/dev/nvidia-caps/nvidia-cap"
+BY_HAND = (
+    f"Name=gpu MultipleFiles=/dev/nvidia1,{CAPS}183,{CAPS}184\nName=gpu File=/dev/nvidia2\n"
+    f"Name=gpu MultipleFiles=/dev/nvidia1,{CAPS}[165-166]\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("conf", "indexes"), [("AutoDetect=nvml", [{2, 3}, {0}, {1}]), (BY_HAND, [{0, 1}, {2}, set()])]
+)
+def test_each_mig_instance_gets_its_gres_index(tmp_path, conf, indexes):
+    (tmp_path / "gres.conf").write_text(conf)
+
+    gpus = with_gres_indexes(MIXED, gres_order(tmp_path / "gres.conf", "n1", MIXED, (24, 11, 5)))
+
+    assert [gpu.indexes() for gpu in gpus] == indexes
+    assert gpus[0].indexes(5) == {max(indexes[0])}
+
+
+def test_an_old_slurms_order_of_mig_instances_is_not_guessed(tmp_path):
+    (tmp_path / "gres.conf").write_text("AutoDetect=nvml")
+
+    with pytest.raises(SlurmRecoverError, match="MultipleFiles"):
+        gres_order(tmp_path / "gres.conf", "n1", MIXED, (23, 2, 6))
+
+
+@pytest.mark.parametrize(
+    ("gres", "gpus"),
+    [
+        ("shard:3(IDX:1)", {1}),
+        ("shard:a100:5(0/4,4/4,0/4,1/4)", {1, 3}),
+        ("shard:10(0/16,10/16)", {1}),
+        ("mps:50(IDX:2)", {2}),
+        ("nic:1(IDX:0),gpu:2(IDX:1-2)", {1, 2}),
+    ],
+)
+def test_a_share_of_a_gpu_holds_that_gpu(gres, gpus):
+    job = JobRecord(7, "7", "", "RUNNING", "None", 0, 0, "gpu", "n1", True, True, False, 1, 0, 0.0, "", "")
+
+    assert parsing.allocation(f"     Nodes=n1 CPU_IDs=0 Mem=0 GRES={gres}\n", job, "n1").gpus == gpus

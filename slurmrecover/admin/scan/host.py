@@ -1,0 +1,94 @@
+"""Follows one host through its log: its clock, its boots, its PCI tree and its ports."""
+
+import re
+from collections import deque
+from collections.abc import Callable
+
+from slurmrecover.admin.scan.replay import Replay, Story
+from slurmrecover.config import Config
+from slurmrecover.core.faults import Fault
+from slurmrecover.core.ports import PortWatch
+from slurmrecover.rules import stamps
+from slurmrecover.rules.book import LOOK_BACK
+from slurmrecover.rules.layouts import Layout
+from slurmrecover.rules.patterns import ADDRESS, normal_address
+
+KEYWORDS = ("Linux version ", "PCI bridge to [bus", "] type 00 class 0x03", "NVRM: GPU at ", " Link ACTIVE")
+_BOOT = re.compile(r"Linux version \d+\.\d+\S* \(")
+_BRIDGE = re.compile(rf"pci ({ADDRESS}\.\d): PCI bridge to \[bus ([0-9a-f]{{2}})(?:-([0-9a-f]{{2}}))?\]")
+_GPU = re.compile(
+    rf"pci ({ADDRESS})\.0: \[(?:10de|1002):\w{{4}}\] type 00 class 0x03"
+    rf"|NVRM: GPU at (?:PCI:)?({ADDRESS})|(?:nvidia|amdgpu) ({ADDRESS})\.0: "
+)
+_PORT = re.compile(rf"(?:\S+ {ADDRESS}\.\d |infiniband )?([\w.-]+): Port: (\d+) Link (ACTIVE|DOWN)")
+_DISORDER_SECONDS = 60.0  # lines this much out of order still belong together
+_LONG_SECONDS = 86400.0
+_MOST_DEVICES = 512
+
+
+class Host:
+    def __init__(self, name: str, config: Config, on_end: Callable[[Story], None]) -> None:
+        self.name = name
+        self.earlier: deque[str] = deque(maxlen=LOOK_BACK)
+        self.replay = Replay(config, on_end)
+        self.now = 0.0  # never runs backwards, as the log's own times can
+        self._network = config.network
+        self.ports = PortWatch(config.network.flap, config.network.ports)
+        self._ports_seen: set[str] = set()
+        self._bridges: dict[str, range] = {}
+        self._last = Layout()
+
+    def has_rebooted(self, layout: Layout, message: str) -> bool:
+        last = self._last
+        if layout.boot and last.boot:
+            return layout.boot != last.boot
+        if layout.uptime is not None and last.uptime is not None and layout.uptime < last.uptime - _DISORDER_SECONDS:
+            return True
+        return message.startswith("Linux version") and bool(_BOOT.match(message))
+
+    def reboot(self) -> None:
+        self.replay.end()
+        self.ports = PortWatch(self._network.flap, self._network.ports)
+        self._ports_seen.clear()
+
+    def advance(self, layout: Layout) -> None:
+        last, gap = self._last, layout.delta or 0.0
+        if layout.uptime is not None and last.uptime is not None:
+            gap = layout.uptime - last.uptime
+        elif layout.stamp and last.stamp and layout.stamp != last.stamp:
+            before, after = stamps.position(last.stamp), stamps.position(layout.stamp)
+            gap = 0.0 if before is None or after is None else after - before
+        self.now += gap if gap >= 0 else 0.0 if gap > -_DISORDER_SECONDS else _LONG_SECONDS
+        if layout.stamp or layout.uptime is not None:
+            self._last = layout
+
+    def learn(self, message: str, fault: Fault | None) -> str | None:
+        """Notes what a message tells of the host. Returns the port that it says has gone down."""
+        if len(self._bridges) + len(self.replay.state.gpus) + len(self._ports_seen) > _MOST_DEVICES:
+            return None
+        if fault and fault.gpu:
+            self._learn_gpu(fault.gpu)
+        elif found := _GPU.match(message):
+            self._learn_gpu(normal_address(found[found.lastindex or 0]))
+        elif found := _BRIDGE.match(message):
+            # The range is open while the buses behind it are still being counted.
+            last = found[2] if found[3] in (None, "ff") else found[3]
+            self._bridges[found[1]] = range(int(found[2], 16), int(last, 16) + 1)
+            for gpu in self.replay.state.gpus:
+                self._learn_gpu(gpu.pci)
+        elif found := _PORT.match(message):
+            port, active = f"{found[1]}/{found[2]}", found[3] == "ACTIVE"
+            # The kernel logs changes only, so one that goes down long after the boot was up.
+            if fault and port not in self._ports_seen:
+                self.ports.see(port, True, self.now)
+            self._ports_seen.add(port)
+            self.ports.see(port, active, self.now)
+            return None if active else port
+        return None
+
+    def _learn_gpu(self, pci: str) -> None:
+        domain, _, rest = pci.partition(":")
+        above = (
+            name for name, buses in self._bridges.items() if name.startswith(domain) and int(rest[:2], 16) in buses
+        )
+        self.replay.learn_gpu(pci, tuple(above))

@@ -1,0 +1,102 @@
+"""Picks the few lines that may matter out of a big log, and finds the kernel's messages in them."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ahocorasick_rs import BytesAhoCorasick, Implementation
+
+from slurmrecover.admin.scan import files
+from slurmrecover.rules.layouts import Layout, from_journal, read_layout
+
+# journald writes a message that is not printable text as a list of numbers. An Xid is found in any spacing.
+_OWN_KEYWORDS = ("Xid", '"MESSAGE":[', '"MESSAGE" : [')
+_KERNELS_LINE = re.compile(
+    rb'kernel(?::|"| - -|\r?\n|\[)|\[ *\+?\d+\.\d{3,9}[\] ]|:\d\d(?: \d{4})?\] |,\d+,[-c+][,;]|kern *:|,\d{6}[+-]\d\d'
+    rb"| [0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.\d[: ]|NVRM:"
+)
+_SAMPLED_BYTES = 1 << 15
+_JOURNAL_FIELD = re.compile(r'\s*(?:"([A-Z_0-9]+)" : "(.*)",?|([A-Z_][A-Z_0-9]*)=(.*?))\s*')
+_REPORT_MARKS = (b"NVIDIA bug report log file", b"Scanning kernel log files")
+_REPORT_SECTION = re.compile(rb"^ *(?:/var/log/\S+|journalctl[^\n:]*|dmesg):\r?$", re.MULTILINE)
+_CONTEXT_BYTES = 4096
+_MOST_FIELDS = 40
+_NARROWEST_STAMP = 14
+
+
+@dataclass(slots=True)
+class Line:
+    number: int
+    text: str
+    layout: Layout
+    continues: bool = False  # it is a later line of a message, and so could be text that the first one quotes
+
+
+class LineFinder:
+    def __init__(self, keywords: Sequence[str]) -> None:
+        spaced = {keyword.replace(" ", space) for keyword in keywords for space in (" ", "  ", "\t")}
+        encoded = [keyword.encode() for keyword in (*spaced, *_OWN_KEYWORDS)]
+        self._finder = BytesAhoCorasick(encoded, implementation=Implementation.DFA)
+        self.lines = 0
+        self.cut: list[int] = []  # how many, and the first
+        self.saw_kernel = False
+        self.is_report = False  # from nvidia-bug-report, which holds several logs of one host
+        self.logs = 0  # so far: files, and the sections of a report
+
+    def read(self, name: str, advance: Callable[[int], None]) -> Iterator[Line]:
+        self.lines, self.cut, self.saw_kernel = 0, [], False
+        self.logs, tail = self.logs + 1, b""
+        for block in files.blocks(name, advance, self._note_cut):
+            if not tail:
+                self.is_report = any(mark in block for mark in _REPORT_MARKS)
+            if not self.saw_kernel:
+                self.saw_kernel = b" kernel: " in block or bool(_KERNELS_LINE.search(block, 0, _SAMPLED_BYTES))
+            end = counted = 0
+            for _, hit, _ in self._finder.find_matches_as_indexes(block):
+                if hit < end:
+                    continue
+                start, end = block.rfind(b"\n", 0, hit) + 1, block.index(b"\n", hit)
+                self.lines += block.count(b"\n", counted, start)
+                self.logs += self.is_report and bool(_REPORT_SECTION.search(block, counted, start))
+                counted = start
+                yield _line(self.lines + 1, tail, block, start, end)
+            self.lines += block.count(b"\n", counted)
+            self.logs += self.is_report and bool(_REPORT_SECTION.search(block, counted))
+            tail = block[-_CONTEXT_BYTES:]
+
+    def _note_cut(self, place: int) -> None:
+        self.cut = [self.cut[0] + 1, self.cut[1]] if self.cut else [1, self.lines + place + 1]
+
+
+def _line(number: int, tail: bytes, block: bytes, start: int, end: int) -> Line:
+    def earlier() -> list[str]:
+        """The lines before this one, nearest first."""
+        before = tail + block[:start] if start < _CONTEXT_BYTES else block[start - _CONTEXT_BYTES : start]
+        return before.decode(errors="replace").split("\n")[-2::-1]
+
+    text = block[start:end].decode(errors="replace")
+    bare = text.lstrip()
+    if bare.startswith(("MESSAGE=", '"MESSAGE" : "')):
+        later = block[start : end + _CONTEXT_BYTES].decode(errors="replace").split("\n")
+        return Line(number, text, from_journal(_fields(later, earlier())))
+    indent = len(text) - len(bare)
+    if indent >= _NARROWEST_STAMP and (stamp := _stamp_above(earlier(), indent)):
+        return Line(number, text, read_layout(stamp + bare), continues=True)
+    return Line(number, text, read_layout(text))
+
+
+def _stamp_above(earlier: list[str], indent: int) -> str | None:
+    """dmesg and journalctl indent a message's later lines to where its first one begins."""
+    stamp = next((line[:indent] for line in earlier if line[:indent].strip()), "")
+    return stamp if stamp.endswith(("] ", ": ")) or stamp[-7:-6] in ("+", "-") else None
+
+
+def _fields(later: list[str], earlier: list[str]) -> dict[str, str]:
+    """For the forms in which journalctl gives each field a line: verbose, export and json-pretty."""
+    fields: dict[str, str] = {}
+    for lines in (later, earlier):
+        for line in lines[:_MOST_FIELDS]:
+            if not (found := _JOURNAL_FIELD.fullmatch(line)):
+                break
+            fields.setdefault(found[1] or found[3], found[2].replace("\\n", "\n") if found[1] else found[4])
+    return fields

@@ -1,0 +1,132 @@
+"""Runs one host's faults through the daemon's own core, with every action taken to succeed.
+
+A log does not say which jobs ran, so a story says only which kind of job would have been restarted.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from msgspec.structs import replace
+
+from slurmrecover.config import Config
+from slurmrecover.core import incidents
+from slurmrecover.core.faults import Fault, Gpu, Restart
+from slurmrecover.core.messages import Action, Event, FaultSeen, Finished, Outcome, RepairAction, Result, Survey
+from slurmrecover.core.readings import Reading
+from slurmrecover.core.state import Incident, NodeState, RepairPhase
+from slurmrecover.core.step import step
+from slurmrecover.permission import Permission, WithheldError
+
+# In the log, nobody repaired the part, so it goes on faulting. All of that is one incident until it stops.
+_QUIET_SECONDS = 600.0
+_REPAIRED = Reading(remap_pending=False)
+_WAITING = (RepairPhase.AWAITING_IDLE, RepairPhase.AWAITING_LINK)
+
+
+@dataclass(slots=True)
+class Story:
+    """An incident, and what would have been done about it."""
+
+    incident: Incident
+    first: str  # where and when, as the log has it
+    last: str
+    lines: int = 0
+    deeds: dict[str, str] = field(default_factory=dict)  # each with why the config withholds it, if it does
+
+
+class Replay:
+    def __init__(self, config: Config, on_end: Callable[[Story], None]) -> None:
+        self.state = NodeState(policy=config.policy)
+        self._permission = Permission(config, lambda: False)
+        self._on_end = on_end
+        self._stories: dict[int, Story] = {}
+        self._waiting: dict[int, RepairAction] = {}
+        self._now = 0.0
+
+    def learn_gpu(self, pci: str, bridges: tuple[str, ...]) -> None:
+        known = {gpu.pci: gpu for gpu in self.state.gpus}
+        if pci not in known or known[pci].bridges != bridges:
+            known[pci] = Gpu(pci, pci, 0, "", None, bridges=bridges)
+            self.state.gpus = tuple(known.values())
+
+    def feed(self, fault: Fault, stamp: str) -> list[tuple[Fault, Story]]:
+        """The fault as it was traced to each part, with the incident that took it."""
+        self._now = fault.at
+        self._end_repairs(fault.at - _QUIET_SECONDS)
+        counts = {incident.id: incident.count for incident in self.state.incidents.values()}
+        self._dispatch(FaultSeen(fault))
+        takers = [each for each in self.state.incidents.values() if each.count != counts.get(each.id)]
+        found = []
+        for each in incidents.traced(self.state, fault):
+            taker = next((incident for incident in takers if incident.subject == each.subject), takers[0])
+            story = self._story(taker)
+            story.incident, story.first, story.last, story.lines = taker, story.first or stamp, stamp, story.lines + 1
+            if "requeue" not in story.deeds and any(one.diagnosis.restart is not Restart.NONE for one in taker.faults):
+                self._attempt(story, "requeue")
+            found.append((each, story))
+        if len(self._stories) > len(self.state.incidents):
+            self._end_stories({incident.id for incident in self.state.incidents.values()})
+        return found
+
+    def end(self) -> None:
+        """At a reboot, and at the log's end."""
+        self._end_repairs(float("inf"))
+        self._end_stories(set())
+        self.state.incidents = {}
+
+    def _story(self, incident: Incident) -> Story:
+        if incident.id not in self._stories:
+            self._stories[incident.id] = Story(incident, "", "")
+        return self._stories[incident.id]
+
+    def _end_stories(self, open_ones: set[int]) -> None:
+        for number in [number for number in self._stories if number not in open_ones]:
+            self._on_end(self._stories.pop(number))
+
+    def _end_repairs(self, quiet_since: float) -> None:
+        for number, action in list(self._waiting.items()):
+            incident = self.state.incident_by_id(number)
+            if incident is None or incident.last_at < quiet_since:
+                del self._waiting[number]
+                now, self._now = self._now, incident.last_at if incident else self._now
+                self._dispatch(Finished(action, Result(Outcome.DONE)))
+                self._now = now
+
+    def _dispatch(self, event: Event) -> None:
+        self.state, actions = step(self.state, event, self._now)
+        for action in actions:
+            self._carry_out(action)
+
+    def _carry_out(self, action: Action) -> None:
+        if isinstance(action, Survey):
+            self._dispatch(Finished(action, Result(Outcome.DONE)))
+        elif isinstance(action, RepairAction) and action.incident.phase in _WAITING:
+            self._waiting[action.incident.id] = action
+        elif isinstance(action, RepairAction):
+            self._dispatch(Finished(action, self._result(action.incident)))
+
+    def _result(self, incident: Incident) -> Result:
+        story = self._story(incident)
+        story.incident = replace(incident)
+        match incident.phase:
+            case RepairPhase.DRAINING:
+                # DONE would tell the core that a person has resumed the node in between.
+                result = self._attempt(story, "drain")
+                return Result(Outcome.ALREADY) if result.outcome is Outcome.DONE else result
+            case RepairPhase.RESETTING:
+                return self._attempt(story, "reset")
+            case RepairPhase.KEEPING_OUT:
+                story.deeds["keep-out"] = ""
+            case RepairPhase.VERIFYING:
+                story.deeds["resume"] = ""
+        return Result(Outcome.DONE, reading=_REPAIRED)
+
+    def _attempt(self, story: Story, deed: Literal["drain", "requeue", "reset"]) -> Result:
+        try:
+            self._permission.require(deed)
+        except WithheldError as reason:
+            story.deeds[deed] = str(reason)
+            return Result(Outcome.WITHHELD, str(reason))
+        story.deeds[deed] = ""
+        return Result(Outcome.DONE)

@@ -1,0 +1,178 @@
+"""What `scan` prints: each fault as JSON, or the incidents by host and part."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from slurmrecover.admin.scan.files import UNNAMED
+from slurmrecover.admin.scan.replay import Story
+from slurmrecover.admin.scan.scanner import Finding
+from slurmrecover.core.faults import UNKNOWN_GPU, Culprit, Remedy, Restart, Scope, Severity
+from slurmrecover.core.state import Incident
+from slurmrecover.rules.wording import describe_jobs
+from slurmrecover.text import printable
+
+_MOST_ROWS_A_HOST = 200
+
+
+class FaultRecord(Struct):
+    kind: str
+    code: int | None
+    pci: str | None
+    line: int
+    action: Remedy
+    restart: Restart
+    severity: Severity
+    scope: Scope
+    culprit: Culprit
+    rule: str
+    explanation: str
+    host: str | None
+    gpus: list[str]
+    instance: int | None
+    part: str | None
+    incidents: list[int]
+    would: list[str]
+    from_user_space: bool
+    file: str
+    time: str | None
+    uptime: float | None
+    message: str
+
+
+def record(finding: Finding) -> FaultRecord:
+    sighting, stories = finding.sighting, finding.stories
+    fault, layout = sighting.fault, sighting.line.layout
+    diagnosis = fault.diagnosis if stories else fault.diagnosis.disarmed()
+    deeds = [deed for story in stories for deed, withheld in story.deeds.items() if not withheld]
+    return FaultRecord(
+        kind=fault.kind,
+        code=fault.code,
+        pci=fault.pci,
+        line=sighting.line.number,
+        action=diagnosis.remedy,
+        restart=diagnosis.restart,
+        severity=diagnosis.severity,
+        scope=diagnosis.scope,
+        culprit=diagnosis.culprit,
+        rule=fault.name,
+        explanation=diagnosis.explanation,
+        host=None if sighting.host.name.startswith(UNNAMED) else printable(sighting.host.name) or None,
+        gpus=[story.incident.subject for story in stories if story.incident.pci not in (None, UNKNOWN_GPU)],
+        instance=fault.instance,
+        part=printable(fault.part) or None,
+        incidents=[story.incident.id for story in stories],
+        would=list(dict.fromkeys(deeds)),
+        from_user_space=layout.from_user_space,
+        file=printable(sighting.file),
+        time=printable(layout.stamp) or None,
+        uptime=layout.uptime,
+        message=printable(fault.line),
+    )
+
+
+@dataclass(slots=True)
+class _Row:
+    """Incidents that are alike."""
+
+    severity: Severity
+    first: str
+    last: str
+    incidents: int = 0
+    lines: int = 0
+
+
+class Summary:
+    def __init__(self) -> None:
+        self.from_user_space = 0
+        self._rows: dict[str, dict[tuple[str, str, str], _Row]] = defaultdict(dict)
+        self._unlisted: Counter[str] = Counter()
+        self._totals: Counter[str] = Counter()
+        self._drained: set[str] = set()
+
+    def add(self, host: str, story: Story) -> None:
+        incident, rows = story.incident, self._rows[host]
+        cause = incident.cause
+        others = [code for code in incident.codes if code != cause.label]
+        others += dict.fromkeys(fault.part for fault in incident.faults if fault.part not in ("", cause.part))
+        title = f"{cause.label}: {cause.diagnosis.explanation}" + (f" (with {', '.join(others)})" if others else "")
+        key = (incident.place, title, _would(story))
+        self._totals.update(["incidents", *(deed for deed, withheld in story.deeds.items() if not withheld)])
+        self._drained |= {host} if story.deeds.get("drain") == "" else set()
+        if key not in rows and len(rows) >= _MOST_ROWS_A_HOST * (1 + bool(story.deeds)):
+            self._unlisted[host] += 1
+            return
+        severity = max((fault.diagnosis.severity for fault in incident.faults), key=lambda each: each.rank)
+        row = rows.setdefault(key, _Row(severity, story.first, story.last))
+        row.last, row.incidents, row.lines = story.last, row.incidents + 1, row.lines + story.lines
+
+    def text(self, lines: int) -> Iterator[str]:
+        for host in sorted(self._rows):
+            yield f"Host {printable(host)}" if host else "Host not named in the log"
+            yield from self._host_text(host)
+            yield ""
+        totals = self._totals
+        if self.from_user_space:
+            written = _count(self.from_user_space, "fault")
+            yield f"A program wrote {written} into the kernel's log. The daemon ignores those; --json lists them."
+        if not totals["incidents"]:
+            yield f"No fault in {_count(lines, 'line')}."
+            return
+        hosts = _count(len(self._rows), "host")
+        yield f"{_count(totals['incidents'], 'incident')} on {hosts}, in {_count(lines, 'line')}."
+        if totals["drain"] or totals["requeue"]:
+            yield (
+                f"The daemon would have drained {_count(len(self._drained), 'host')}, "
+                f"reset a GPU {_count(totals['reset'], 'time')}, "
+                f"and looked for jobs to restart {_count(totals['requeue'], 'time')}."
+            )
+        else:
+            yield "The daemon would have changed nothing."
+
+    def _host_text(self, host: str) -> Iterator[str]:
+        by_place = defaultdict(list)
+        for (place, title, would), row in self._rows[host].items():
+            by_place[place].append((title, would, row))
+        for place in sorted(by_place, key=lambda place: (not place.startswith("GPU"), place)):
+            yield f"  {printable(place[0].upper() + place[1:])}"
+            for title, would, row in by_place[place]:
+                span = row.first if row.first == row.last else f"{row.first} to {row.last}"
+                counts = (f"{row.incidents:,} incidents, " if row.incidents > 1 else "") + _count(row.lines, "line")
+                yield f"    {row.severity.value:<8}{printable(title)}"
+                yield f"            {printable(span)}; {counts}"
+                yield f"            {would}"
+        if self._unlisted[host]:
+            yield f"  ... and {_count(self._unlisted[host], 'more incident')}, which --json lists"
+
+
+def _would(story: Story) -> str:
+    incident = story.incident
+    phrases = {
+        "drain": "drained the node",
+        "requeue": f"restarted {_jobs(incident)}",
+        "reset": "reset the GPU",
+        "resume": "returned the node once " + ("its link was back" if incident.ports else "the GPU was verified"),
+        "keep-out": f"kept the node out ({incident.verdict})",
+    }
+    done = [phrase for deed, phrase in phrases.items() if story.deeds.get(deed) == ""]
+    withheld = [f"not have {phrases[deed]}, as {why}" for deed, why in story.deeds.items() if why]
+    if done or withheld:
+        return "Would " + "; would ".join([*(["have " + ", ".join(done)] if done else []), *withheld]) + "."
+    cause = incident.cause
+    if cause.diagnosis.culprit is Culprit.USER:
+        return "Would only have recorded it: it is usually the application's own doing."
+    if cause.kind == "pcie" and cause.gpu is None:
+        return "Would only have recorded it, unless a GPU is beneath this device. The log shows none."
+    return "Would only have recorded it."
+
+
+def _jobs(incident: Incident) -> str:
+    order = list(Scope)
+    widest = max(incident.faults, key=lambda fault: (fault.diagnosis.restart.rank, order.index(fault.diagnosis.scope)))
+    return describe_jobs(widest.diagnosis, widest.gpu is not None)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

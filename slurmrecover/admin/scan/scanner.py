@@ -1,0 +1,185 @@
+"""Reads logs, and hands each fault to its host's replay."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec.structs import replace
+
+from slurmrecover.admin.scan import files, host
+from slurmrecover.admin.scan.host import Host
+from slurmrecover.admin.scan.lines import Line, LineFinder
+from slurmrecover.admin.scan.replay import Story
+from slurmrecover.config import Config
+from slurmrecover.core.faults import UNKNOWN_GPU, Fault
+from slurmrecover.rules import stamps
+from slurmrecover.rules.book import IGNORED, Rulebook
+
+_QUOTED_FAULTS = ("NVRM: Xid (", "SXid (PCI:")
+_MOST_REMEMBERED = 100_000
+_MOST_HELD = 16
+_NEAR_SECONDS = 30.0
+
+
+@dataclass(slots=True)
+class Sighting:
+    fault: Fault
+    host: Host
+    file: str
+    line: Line
+
+    @property
+    def stamp(self) -> str:
+        layout = self.line.layout
+        return layout.stamp or (
+            f"line {self.line.number}" if layout.uptime is None else f"uptime {layout.uptime:.3f} s"
+        )
+
+
+@dataclass(slots=True)
+class Finding:
+    sighting: Sighting
+    stories: list[Story]  # one for each GPU beneath a PCIe port; none if a program wrote the line
+
+
+def keywords(rules: Rulebook) -> list[str]:
+    return [*rules.keywords, *host.KEYWORDS]
+
+
+class Scanner:
+    def __init__(self, config: Config, warn: Callable[[str], None], on_end: Callable[[str, Story], None]) -> None:
+        self.lines = 0
+        self.kernel_logs = 0
+        self._config = config
+        self._rules = Rulebook(config.rules)
+        self._finder = LineFinder(keywords(self._rules))
+        self._warn = warn
+        self._on_end = on_end
+        self._hosts: dict[str, Host] = {}
+        self._origins: dict[int, int] = {}  # of recent faults' lines: in which of the logs they first stood
+        self._fallback_host = ""
+        self._port_lines: dict[tuple[str, str], Sighting] = {}
+        self._held: list[Sighting] = []
+        self._addressed: Sighting | None = None
+
+    def read(self, name: str, fallback_host: str, advance: Callable[[int], None]) -> Iterator[Finding]:
+        """Raises UnreadableError, after what could be read."""
+        self._fallback_host = fallback_host
+        quoted: list[int] = []
+        try:
+            for line in self._finder.read(name, advance):
+                if line.layout.readings and (found := self._read_line(name, line)) is not None:
+                    yield from found
+                elif any(text in line.text for text in _QUOTED_FAULTS):
+                    quoted = [quoted[0] + 1, quoted[1]] if quoted else [1, line.number]
+        finally:
+            self.lines += self._finder.lines
+            self.kernel_logs += self._finder.saw_kernel
+            if cut := self._finder.cut:
+                self._warn(f"{_lines(name, *cut)} cut after {files.LONGEST_LINE} bytes, and the rest not read.")
+            if quoted:
+                self._warn(f"{_lines(name, *quoted)} left out: an Xid is quoted there, but not by the NVIDIA driver.")
+        yield from self._release()
+
+    def end(self) -> Iterator[Finding]:
+        yield from self._release()
+        for each in self._hosts.values():
+            yield from self._lost_ports(each, float("inf"))
+            each.replay.end()
+
+    def _read_line(self, name: str, line: Line) -> list[Finding] | None:
+        """None if no rule knows the line."""
+        layout = line.layout
+        for host_name, message in layout.readings:
+            known = self._hosts.get(host_name or self._fallback_host)
+            fault = self._rules.read(message, known.earlier if known else (), layout.uptime)
+            if fault:
+                break
+        else:
+            host_name, message = self._likeliest(line)
+        if line.continues and fault and fault.kind not in ("gpu-lost", "gpu-init"):
+            return None
+        machine = self._host(host_name or self._fallback_host)
+        self._fallback_host = machine.name if self._finder.is_report else self._fallback_host
+        self._finder.saw_kernel |= bool(fault)
+        if fault is IGNORED:
+            fault = None
+        if self._is_copy(machine.name, line, message):
+            return []
+        found: list[Finding] = []
+        if layout.from_user_space:
+            found += [Finding(Sighting(fault, machine, name, line), [])] if fault else []
+            return found
+        if machine.has_rebooted(layout, message):
+            found += self._release()
+            machine.reboot()
+        machine.advance(layout)
+        found += self._lost_ports(machine, machine.now)
+        machine.earlier.appendleft(message)
+        port = machine.learn(message, None if fault is None or fault.gpu == UNKNOWN_GPU else fault)
+        if fault:
+            sighting = Sighting(replace(fault, at=machine.now), machine, name, line)
+            found += self._with_address(sighting)
+            if port:
+                self._port_lines[machine.name, port] = sighting
+        return found if fault or found or "Xid (" not in message else None
+
+    def _likeliest(self, line: Line) -> tuple[str, str]:
+        """Without a rule to decide, a leading "NVRM:" is the message's own, and any other label a host's."""
+        readings = line.layout.readings
+        return next((each for each in readings if each[1].startswith("NVRM:")), readings[-1])
+
+    def _host(self, name: str) -> Host:
+        if name not in self._hosts:
+            self._hosts[name] = Host(name, self._config, partial(self._on_end, name))
+        return self._hosts[name]
+
+    def _is_copy(self, host_name: str, line: Line, message: str) -> bool:
+        """syslog and kern.log hold the same lines, and nvidia-bug-report holds them several times."""
+        layout, log = line.layout, self._finder.logs
+        if len(self._origins) >= _MOST_REMEMBERED:
+            self._origins = dict(list(self._origins.items())[_MOST_REMEMBERED // 2 :])
+        times = filter(None, (layout.uptime, layout.stamp and stamps.position(layout.stamp)))
+        return bool({self._origins.setdefault(hash((host_name, time, message)), log) for time in times} - {log})
+
+    def _with_address(self, sighting: Sighting) -> Iterator[Finding]:
+        """Older drivers give a GPU's address only in some lines of a cascade, and the others borrow it."""
+        fault = sighting.fault
+        if fault.gpu == UNKNOWN_GPU and fault.kind != "xid" and len(self._held) < _MOST_HELD:
+            self._held.append(sighting)
+            return
+        if self._held or fault.gpu:
+            yield from self._release(sighting)
+        self._addressed = sighting if fault.gpu and fault.pci else self._addressed
+        yield self._feed(sighting)
+
+    def _release(self, following: Sighting | None = None) -> Iterator[Finding]:
+        held, self._held = self._held, []
+        for each in held:
+            lenders = (one.fault for one in (following, self._addressed) if one and one.host is each.host)
+            near = (
+                one for one in lenders if one.kind == each.fault.kind and abs(one.at - each.fault.at) <= _NEAR_SECONDS
+            )
+            if pci := next((one.pci for one in near), None):
+                each.fault = replace(each.fault, pci=pci, gpu=pci)
+            yield self._feed(each)
+
+    def _lost_ports(self, machine: Host, now: float) -> Iterator[Finding]:
+        for port, since in machine.ports.lost(now).items():
+            down, fault = self._port_lines.pop((machine.name, port), None), self._rules.named("port-lost", part=port)
+            if down and fault:
+                yield self._feed(
+                    Sighting(replace(fault, at=since, line=down.fault.line), machine, down.file, down.line)
+                )
+
+    def _feed(self, sighting: Sighting) -> Finding:
+        replay = sighting.host.replay
+        if sighting.fault.gpu == UNKNOWN_GPU:
+            replay.learn_gpu(UNKNOWN_GPU, ())
+        taken = replay.feed(sighting.fault, sighting.stamp)
+        sighting.fault = taken[0][0]
+        return Finding(sighting, [story for _, story in taken])
+
+
+def _lines(name: str, count: int, first: int) -> str:
+    return f"{name}: line {first} was" if count == 1 else f"{name}: line {first} and {count - 1} more were"

@@ -1,0 +1,42 @@
+from pathlib import Path
+
+import click
+import msgspec
+
+from slurmrecover import config
+from slurmrecover.cli.output import config_option, json_option, print_json
+from slurmrecover.rules import table, wording
+
+_FIRST_SXID = 10_000
+
+
+@click.command()
+@click.argument("code", type=click.IntRange(0, 999_999))
+@config_option
+@json_option
+def xid(code: int, config_file: Path | None, as_json: bool) -> None:
+    """Explain an Xid, or with five digits an SXid, and what the daemon does about it."""
+    rules = table.build((config.load(config_file) if config_file else config.load_if_readable()).rules)
+    is_switch = code >= _FIRST_SXID
+    label, entry = f"{'SXid' if is_switch else 'Xid'} {code}", (rules.sxids if is_switch else rules.xids).get(code)
+    if as_json:
+        facts = msgspec.structs.asdict(entry.diagnosis) if entry else {"explanation": None, "remedy": "none"}
+        shown = {key: facts.get(key) for key in ("explanation", "severity", "scope", "culprit", "restart")}
+        print_json(
+            {
+                "kind": "sxid" if is_switch else "xid",
+                "code": code,
+                "known": bool(entry),
+                "action": facts["remedy"],
+                **shown,
+            }
+        )
+    elif entry:
+        click.echo("\n".join(wording.explain(label, entry)))
+    elif is_switch:
+        click.echo(f"{label} has no rule of its own, so its line decides. One that is not fatal is only recorded.")
+        click.echo("\n".join(wording.explain("If it says Fatal", rules.named["sxid-fatal"])))
+    else:
+        click.echo(
+            f"{label} is unknown. The daemon records it and never acts on it, unless rules.xids in the config says how."
+        )

@@ -1,0 +1,163 @@
+"""Finds the jobs that a fault hits: by their allocation, never by the `pid=` of an Xid line."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from slurmrecover.core import recovery
+from slurmrecover.core.faults import Fault, Restart, Scope
+from slurmrecover.core.jobs import JobRecord
+from slurmrecover.core.messages import Action, Note, Occupant, Poison, Survey
+from slurmrecover.core.state import Incident, Job, NodeState, RepairPhase
+
+_CLOCK_SLACK = 1.0  # Slurm gives start times in whole seconds
+_FRESH_SECONDS = 10.0
+_LOOKING = (RepairPhase.DRAINING, RepairPhase.SURVEYING)
+
+
+def reach(state: NodeState, fault: Fault) -> frozenset[int] | None:
+    """The GRES indexes in a fault's scope. None is the whole node, with the jobs that hold no GPU."""
+    scope = fault.diagnosis.scope
+    if scope is Scope.NVLINK_DOMAIN:
+        linked = [gpu for gpu in state.gpus if fault.peers is None or gpu.pci in (*fault.peers, fault.gpu)]
+        return frozenset(index for gpu in linked for index in gpu.indexes())
+    if scope is Scope.NODE or fault.gpu is None:
+        return None
+    instance = None if scope is Scope.GPU else fault.instance
+    return next((gpu.indexes(instance) for gpu in state.gpus if gpu.pci == fault.gpu), frozenset())
+
+
+def reaches(state: NodeState, fault: Fault, gpus: frozenset[int]) -> bool:
+    indexes = reach(state, fault)
+    return indexes is None or not indexes.isdisjoint(gpus)
+
+
+def widens(state: NodeState, incident: Incident, fault: Fault) -> bool:
+    """Whether a further fault may hit a job that the incident's earlier ones did not."""
+    if not fault.diagnosis.hits_jobs:
+        return False
+    new = reach(state, fault)
+    sweeping = (reach(state, each) for each in incident.faults if _hits_all_in_reach(each))
+    return not any(old is None or (new is not None and new <= old) for old in sweeping)
+
+
+def _hits_all_in_reach(fault: Fault) -> bool:
+    return fault.diagnosis.restart is Restart.ALL and fault.diagnosis.scope not in (Scope.PROCESS, Scope.MIG_INSTANCE)
+
+
+def is_undecided(state: NodeState, gpus: frozenset[int]) -> bool:
+    """Whether a survey that is due or under way may find a job with these GPUs."""
+    return any(
+        fault.diagnosis.restart is not Restart.NONE and reaches(state, fault, gpus)
+        for incident in state.incidents.values()
+        if incident.surveying or incident.phase in _LOOKING
+        for fault in incident.faults
+    )
+
+
+def survey_again(incident: Incident) -> Iterator[Action]:
+    if incident.phase not in _LOOKING:
+        incident.surveying = True
+        yield Survey(incident.id)
+
+
+def ask_about_failures(state: NodeState) -> Iterator[Action]:
+    """A job that fails soon after a fault in its reach is taken to have died of it."""
+    failed = [job for job in state.jobs.values() if job.failed_at is not None and not job.hit]
+    for incident in state.incidents.values() if failed else ():
+        if not incident.surveying and any(
+            _may_have_killed(state, fault, job) and reaches(state, fault, job.gpus)
+            for fault in incident.faults
+            for job in failed
+        ):
+            yield from survey_again(incident)
+
+
+def _may_have_killed(state: NodeState, fault: Fault, job: Job | None) -> bool:
+    if job is None or job.failed_at is None or fault.diagnosis.restart is Restart.NONE:
+        return False
+    return job.since <= fault.latest and abs(job.failed_at - fault.latest) <= state.policy.blame_window
+
+
+def poison(state: NodeState, incident: Incident, fault: Fault) -> Iterator[Action]:
+    since = fault.at - state.policy.poison_margin
+    for job in state.jobs.values():
+        if reaches(state, fault, job.gpus) and job.since <= fault.at and job.suspect_since is None:
+            job.suspect_since = since
+            for hit in state.recoveries_of(job.id):
+                hit.suspect_since = since
+            yield Poison(job.id, since)
+            text = f"Job {job.id}'s state from just before this fault on is suspect, and will not be resumed from."
+            yield Note("job", text, incident.id, job.id, job.uid)
+
+
+def on_survey(state: NodeState, incident: Incident, occupants: tuple[Occupant, ...], now: float) -> Iterator[Action]:
+    """Slurm's list of the node's jobs is the truth: the hooks miss those that start while we are down."""
+    found = False
+    for fault in incident.faults:
+        if fault.diagnosis.restart is Restart.NONE:
+            continue
+        exposed = [
+            each for each in occupants if reaches(state, fault, _gpus(state, each)) and _ran_at(state, fault, each)
+        ]
+        found |= bool(exposed)
+        for occupant in exposed:
+            if _is_victim(state, fault, occupant, len(exposed), now):
+                yield from _hit(state, incident, fault, occupant, now)
+    if not found and incident.phase is RepairPhase.SURVEYING:
+        yield Note("node", f"No job from before the fault is left on {incident.place}.", incident=incident.id)
+
+
+def _is_victim(state: NodeState, fault: Fault, occupant: Occupant, exposed: int, now: float) -> bool:
+    restart = fault.diagnosis.restart
+    if fault.job is not None and fault.job != occupant.record.id:
+        return False
+    if _may_have_killed(state, fault, _known(state, occupant)) or _hits_all_in_reach(fault):
+        return True
+    if restart is not Restart.ALL:
+        return restart is Restart.MULTI_NODE and len(occupant.allocation.nodes) > 1
+    if fault.pid is not None:
+        # A job that has lived on for long did not lose that process.
+        return fault.job is not None or (exposed == 1 and now - fault.latest <= _FRESH_SECONDS)
+    # The error stayed within one process, so of the jobs that share a GPU only the one that fails was hit.
+    return exposed == 1
+
+
+def _hit(state: NodeState, incident: Incident, fault: Fault, occupant: Occupant, now: float) -> Iterator[Action]:
+    record, gpus = occupant.record, _gpus(state, occupant)
+    job = state.jobs[record.id] = _known(state, occupant) or Job(record.id, record.uid, gpus, record.restarts)
+    if job.hit:
+        return
+    job.hit = True
+    cause = incident.cause if incident.cause.diagnosis.is_urgent and reaches(state, incident.cause, gpus) else fault
+    if job.suspect_since is None and any(
+        each.diagnosis.taints and reaches(state, each, gpus) for each in incident.faults
+    ):
+        job.suspect_since = min(cause.at, fault.at) - state.policy.poison_margin
+    # A requeue raises the count at once, but the run that was hit is still the one that is ending here.
+    run = record if job.attempt is None else replace(record, restarts=job.attempt)
+    yield from recovery.begin(state, incident, cause, job, replace(occupant, record=run), now)
+
+
+def is_later_run(record: JobRecord, job: Job) -> bool:
+    """The job ended and started again while no daemon heard its hooks."""
+    return record.running and job.attempt not in (None, record.restarts)
+
+
+def _known(state: NodeState, occupant: Occupant) -> Job | None:
+    job = state.jobs.get(occupant.record.id)
+    return None if job is None or is_later_run(occupant.record, job) else job
+
+
+def _gpus(state: NodeState, occupant: Occupant) -> frozenset[int]:
+    job = _known(state, occupant)
+    return occupant.allocation.gpus or (job.gpus if job else frozenset())
+
+
+def _ran_at(state: NodeState, fault: Fault, occupant: Occupant) -> bool:
+    """A fault from the log's backlog must not touch a job that started after it."""
+    job = _known(state, occupant)
+    if job is not None and 0 < job.since <= fault.latest:
+        return True
+    started = occupant.record.started_wall
+    return started is not None and started <= fault.wall_time(fault.latest) + (_CLOCK_SLACK if job is None else 0.0)

@@ -1,0 +1,128 @@
+"""Watches the GPUs through NVML: its events, its counters and flags, and its silence."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+from slurmrecover import wire
+from slurmrecover.config import Config
+from slurmrecover.core.faults import Fault, Gpu
+from slurmrecover.core.readings import Reading, findings, nvlink_domain
+from slurmrecover.node.nvml import GpuError, GpuLostError, Nvml
+from slurmrecover.node.probe_messages import GpuEvent
+from slurmrecover.rules.book import Rulebook
+
+_DOUBLE_BIT, _ADVICE_CHANGED = 48, 154
+_REST_SECONDS = 1.0
+
+
+class GpuSource:
+    def __init__(
+        self,
+        config: Config,
+        rules: Rulebook,
+        gpus: tuple[Gpu, ...],
+        deliver: Callable[[Fault, float], None],
+        catch_up: Callable[[], None],
+    ) -> None:
+        """`catch_up` reads the kernel log, whose line for the same fault says more."""
+        self.nvml = Nvml(self._on_event, config.gpus.read_timeout)
+        self._settings = config.gpus
+        self._rules = rules
+        self._addresses = {gpu.uuid: gpu.pci for gpu in gpus}
+        self._deliver = deliver
+        self._catch_up = catch_up
+        self._readings: dict[str, Reading] = {}
+        self._link_ends: dict[str, frozenset[str]] = {}  # all that were ever seen, since a broken link is not listed
+        self._explained: set[str] = set()
+        self._problems: dict[str, str] = {}
+        self._lost: set[str] = set()
+        self._reported_hang: tuple[str, float] | None = None
+        self._due = asyncio.Event()
+
+    def check_now(self) -> None:
+        self._due.set()
+
+    def note(self, fault: Fault) -> None:
+        """A memory fault that was reported already explains the next rise of the counters."""
+        if fault.gpu and fault.diagnosis.memory and fault.code is not None:
+            self._explained.add(fault.gpu)
+            self.check_now()
+
+    def domain(self, pci: str | None) -> tuple[str, ...] | None:
+        is_whole = len(self._link_ends) == len(self._addresses)
+        return nvlink_domain(pci, self._link_ends) if pci and is_whole else None
+
+    async def run(self) -> None:
+        while True:
+            self._due.clear()
+            for uuid, pci in self._addresses.items():
+                await self._check(uuid, pci)
+                if self.nvml.unanswered:
+                    self._check_for_hang(*self.nvml.unanswered)
+                    self.check_now()
+                    break
+            await asyncio.sleep(min(_REST_SECONDS, self._settings.poll_interval))
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._due.wait(), max(0.0, self._settings.poll_interval - _REST_SECONDS))
+
+    async def read_for_repair(self, uuid: str) -> Reading:
+        """The repair judges this reading, and the next look compares with it."""
+        pci = self._addresses[uuid]
+        self._readings[pci] = reading = await self.nvml.read(uuid)
+        self._explained.discard(pci)
+        return reading
+
+    def status(self) -> wire.Source:
+        unanswered = self.nvml.unanswered
+        if unanswered and (silent := time.monotonic() - unanswered[1]) > self._settings.read_timeout:
+            return wire.Source("NVML", False, f"no answer for {silent:.0f} s")
+        if self.nvml.watching and self._problems:
+            return wire.Source("NVML", False, " ".join(f"GPU {pci}: {why}" for pci, why in self._problems.items()))
+        return wire.Source("NVML", self.nvml.watching, self.nvml.condition)
+
+    async def _check(self, uuid: str, pci: str) -> None:
+        explained = pci in self._explained
+        self._explained.discard(pci)
+        try:
+            reading = await self.nvml.read(uuid)
+        except GpuError as error:
+            self._explained |= {pci} if explained else set()
+            if self.nvml.started and not self.nvml.unanswered:
+                self._problems[pci] = str(error)
+            if isinstance(error, GpuLostError) and pci not in self._lost:
+                self._lost.add(pci)
+                self._raise("gpu-lost", pci)
+            return
+        self._problems.pop(pci, None)
+        self._lost.discard(pci)
+        self._catch_up()
+        if reading.link_ends is not None:
+            self._link_ends[pci] = self._link_ends.get(pci, frozenset()).union(reading.link_ends)
+        before, self._readings[pci] = self._readings.get(pci), reading
+        for name in findings(before, reading, explained or pci in self._explained):
+            self._raise(name, pci)
+
+    def _check_for_hang(self, uuid: str, since: float) -> None:
+        if time.monotonic() - since >= self._settings.hang_timeout and self._reported_hang != (uuid, since):
+            self._reported_hang = uuid, since
+            self._raise(*(("nvml-hung", self._addresses[uuid]) if self.nvml.started else ("driver-hung", None)))
+
+    def _raise(self, name: str, pci: str | None) -> None:
+        self._catch_up()
+        if fault := self._rules.named(name, pci):
+            self._deliver(fault, time.monotonic())
+
+    def _on_event(self, event: GpuEvent) -> None:
+        self._catch_up()
+        if (pci := self._addresses.get(event.uuid)) is None:
+            return
+        if event.kind == "corrected-ecc":
+            fault = self._rules.named("ecc-corrected", pci)
+        else:
+            fault = self._rules.xid(event.code if event.kind == "xid" else _DOUBLE_BIT, pci, event.instance)
+        if event.code == _ADVICE_CHANGED:
+            self.check_now()  # the event does not say what the advice is
+        if fault:
+            self._deliver(fault, event.at)

@@ -1,0 +1,211 @@
+"""Finds the kernel's message behind whatever log tools, grep, pdsh and mail have put before it.
+
+A line is read from the left, one known piece at a time, and each kind of piece narrows what may follow.
+So text inside a message, or inside another program's line, is never taken for the start of a message.
+"""
+
+import re
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from typing import Any
+
+import msgspec
+
+_HOST = r"[\w][\w.@-]{0,252}"
+_UPTIME = r"\d{1,9}\.\d{3,9}"
+_ZONE = r"(?: ?(?:Z|[+-]\d\d:?\d\d)| (?:UTC|GMT|[A-Z]{1,3}[SD]?T)\b)?"
+_CLOCK = r"\d?\d:\d\d:\d\d(?:[.,]\d+)?"
+_LEVEL = r"(?:emerg(?:ency)?|alert|crit(?:ical)?|err(?:or)?|warn(?:ing)?|notice|info|debug)"
+_LEVELS = rf"(?:(?:(?:kern(?:el)?[.: ] ?)?(?i:{_LEVEL})|[\[<](?:kern\.)?(?i:{_LEVEL})[\]>]|<\d>|kern):? )*"
+_TAG = r"(?:kernel|vmunix)(?:\[(?:0|-|)\])?(?:: ?| - - - ?| - )"
+
+# dmesg -x, a raw /dev/kmsg record, and a priority as dmesg -r and syslog senders write it
+_FACILITY = re.compile(rf"(?P<facility>kern|user|daemon|syslog|auth|authpriv|mail|local\d) *: ?{_LEVEL} *: ")
+_RECORD = re.compile(r"(?P<priority>\d{1,4}),\d+,(?P<micros>\d{1,18}),[^;\s]*;")
+_PRIORITY = re.compile(r"<(?P<priority>\d{1,3})>(?:1 )?")
+_BRACKET = re.compile(
+    rf"\[ *(?:(?P<uptime>{_UPTIME})|(?P<stamp>[^][<]{{0,30}}\d:\d\d(?:[^][<]{{0,22}}[^][< ])?)"
+    rf"|\+ ?(?P<delta>{_UPTIME})|[TC]\d+|)"
+    rf" *(?:< *{_UPTIME}>)?\](?<!\[\]):? *"
+)
+_DMESG_ISO = re.compile(r"(?P<stamp>\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d,\d{6}[+-]\d\d:?\d\d) ")
+_DATE = re.compile(
+    rf"(?P<stamp>(?:[^\s:\[\]=()\"'>|]{{1,14}} ){{0,4}}?(?:\d{{4}}[-/.]\d\d[-/.]\d\d[T_-])?{_CLOCK}{_ZONE}(?: 20\d\d)?"
+    r"|\d{9,11}\.\d{3,6}):?(?: -| \|)? "
+)
+_KERNEL = re.compile(rf"(?:(?!kernel\b)(?P<host>{_HOST}) )?{_TAG} ?")
+_DATED_KERNEL = re.compile(rf"{_LEVELS}(?:(?!kernel\b)(?P<host>{_HOST}) {_LEVELS})?{_TAG} ?")
+_OTHER_PROGRAM = re.compile(rf"(?:{_HOST} )?{_LEVELS}[a-z(/][^\s:]*(?:: | \d+ - )")
+_BARE_HOST = re.compile(rf"(?P<host>{_HOST}) ")
+_WRAPPING = re.compile(r"[>|#\"'`*+\u2502\ufeff\ufffd\0-\x1f\x7f-]+ ?| |\d+[:-] ?|\d+ ")
+_LINE_NUMBER = re.compile(r"\d+ (?=[^\W\d]+\.? \d+ |\d{4}-)")  # which would pass for part of the date
+_FILE = re.compile(r"(?:[^\s:]*/[^\s:]*|[^\s:]*(?:log|messages|dmesg|txt|out)(?:[.-][\w.-]*)?):(?:\d+:)? ?")
+_CONTEXT_FILE = re.compile(r"(?:\S*/\S*?|\S*?(?:log|messages|dmesg|txt)[\d.]*)-(?:\d+-)?(?=\[|\w{3} +\d|\d{4}-\d\d-)")
+_LABEL = re.compile(
+    rf"(?!(?i:cpu|pid|comm|task|name|process):)(?P<host>{_HOST}):(?: |(?=[\[A-Z<]|\d{{4}}-))"
+    rf"|\[(?P<bracketed>{_HOST})\]:? "
+)
+_NO_HOSTS = re.compile(rf"(?i:{_LEVEL}|kern|stdout|stderr|msg|message|output)")
+# As a last resort, a whole stamped line in quotes, as Ansible and others report one.
+_QUOTED = re.compile(
+    rf"(?:item=|[:=\[,] ?[\"'])(?=\[ *{_UPTIME}\]|\[[^]]{{8,40}}:\d\d \d{{4}}\]|\w{{3}} +\d+ {_CLOCK} )"
+)
+_NAMES_A_PROCESS = re.compile(r"(?i)\b(?:comm|name|exe|task|command|cmd|proctitle|process|path)\b")
+_ANSIBLE_HOST = re.compile(rf"\w+: \[({_HOST})\]")
+_ESCAPE = re.compile(r"\\x([0-7][0-9a-f])|#0([01][0-7])")
+
+# Most lines of most big logs, in one step.
+_SYSLOG = re.compile(
+    rf"(?P<stamp>[A-Z][a-z]{{2}} \d?\d \d\d:\d\d:\d\d|\d{{4}}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?[+-]\d\d:?\d\d) "
+    rf"(?P<host>{_HOST}) (?:kernel: (?:\[ ?(?P<uptime>{_UPTIME})\] )?(?![\[<])"
+    r"|(?P<other>(?!kernel|vmunix)[a-z][\w.-]*\[\d+\]: ))"
+)
+_MOST_PIECES = 24
+
+
+@dataclass(slots=True)
+class Layout:
+    # Where the message may begin, each with the host if it does: "n1: " and "mce: " look alike.
+    readings: list[tuple[str, str]] = field(default_factory=list)
+    stamp: str = ""  # the time as written
+    uptime: float | None = None
+    delta: float | None = None  # seconds since the line before
+    boot: str = ""
+    marked: bool = False  # a tag or stamp says that this is the kernel's log
+    from_user_space: bool = False  # a program wrote it into that log
+
+
+def read_layout(line: str) -> Layout:
+    """A line of another program has no readings."""
+    line = " ".join(line.split())
+    if usual := _SYSLOG.match(line):
+        if usual["other"]:
+            return Layout()
+        uptime = float(usual["uptime"]) if usual["uptime"] else None
+        return Layout([(usual["host"], _unescaped(line[usual.end() :]))], usual["stamp"], uptime, marked=True)
+    return _Reader(line).read()
+
+
+def from_journal(fields: dict[str, Any]) -> Layout:
+    """One entry, as journalctl exports it. Only journald can set the fields that begin with an underscore."""
+    message = fields.get("MESSAGE")
+    if isinstance(message, list) and all(isinstance(each, int) and 0 <= each < 256 for each in message):
+        message = bytes(message).decode(errors="replace")
+    if not isinstance(message, str) or fields.get("_TRANSPORT", "kernel") != "kernel":
+        return Layout()
+    layout = Layout([(str(fields.get("_HOSTNAME", "")), message)], boot=str(fields.get("_BOOT_ID", "")), marked=True)
+    layout.from_user_space = str(fields.get("SYSLOG_FACILITY", 0)) != "0"
+    if (wall := _microseconds(fields.get("__REALTIME_TIMESTAMP"))) is not None:
+        layout.stamp = datetime.fromtimestamp(wall, timezone.utc).isoformat()
+    layout.uptime = _microseconds(fields.get("_SOURCE_MONOTONIC_TIMESTAMP") or fields.get("__MONOTONIC_TIMESTAMP"))
+    return layout
+
+
+def _microseconds(value: object) -> float | None:
+    return int(str(value)) / 1e6 if re.fullmatch(r"[0-9]{1,17}", str(value)) else None
+
+
+def _unescaped(message: str) -> str:
+    """/dev/kmsg and rsyslog each have a way to write a newline."""
+    if "\\x" not in message and "#0" not in message:
+        return message
+    return _ESCAPE.sub(lambda found: chr(int(found[1], 16) if found[1] else int(found[2], 8)), message)
+
+
+class _Reader:
+    def __init__(self, line: str) -> None:
+        self._line = line
+        self._at = 0
+        self._host = ""
+        self._layout = Layout()
+
+    def read(self) -> Layout:
+        layout = self._layout
+        for _ in range(_MOST_PIECES):
+            if self._line.startswith('{"', self._at) and (entry := self._json()):
+                return entry
+            if self._take(_RECORD):
+                return self._message()
+            if self._take(_FACILITY) or self._take(_PRIORITY) or self._take(_LINE_NUMBER):
+                continue
+            if self._take(_BRACKET) or self._take(_DMESG_ISO) or self._take(_KERNEL):
+                return self._after_mark()
+            if self._take(_DATE):
+                return self._after_date()
+            self._offer()
+            if not any(self._take(piece) for piece in (_WRAPPING, _CONTEXT_FILE, _FILE, _LABEL)):
+                break
+        return self._quoted() or layout
+
+    def _after_mark(self) -> Layout:
+        """From here on the line is the kernel's, and only further stamps and its tag may precede the message."""
+        for _ in range(_MOST_PIECES):
+            if not (self._take(_BRACKET) or self._take(_KERNEL) or self._take(_PRIORITY)):
+                break
+        return self._message()
+
+    def _after_date(self) -> Layout:
+        while self._take(_DATE) or self._take(_FACILITY):  # a collector's own, before the line's
+            pass
+        for _ in range(2):
+            if self._take(_DATED_KERNEL) or self._take(_BRACKET):
+                return self._after_mark()
+            if _OTHER_PROGRAM.match(self._line, self._at):
+                return Layout()
+            self._offer()
+            if not self._take(_BARE_HOST):
+                break
+        return self._layout
+
+    def _message(self) -> Layout:
+        # The earlier readings stay first: without a stamp of its own, a message could quote all that followed.
+        self._layout.readings = [(self._host, message) for _, message in self._layout.readings]
+        self._layout.marked = True
+        self._offer()
+        return self._layout
+
+    def _offer(self) -> None:
+        self._layout.readings.append((self._host, _unescaped(self._line[self._at :])))
+
+    def _take(self, piece: re.Pattern[str]) -> bool:
+        if not (found := piece.match(self._line, self._at)):
+            return False
+        self._at = found.end()
+        layout, fields = self._layout, found.groupdict()
+        host = fields.get("host") or fields.get("bracketed")
+        # A line's own host counts for more than the machine that pdsh fetched it from.
+        if host and not (piece is _LABEL and (self._host or _NO_HOSTS.fullmatch(host))):
+            self._host = host
+        layout.stamp = fields.get("stamp") or layout.stamp
+        if fields.get("uptime") or fields.get("micros"):
+            layout.uptime = float(fields["uptime"]) if fields.get("uptime") else int(fields["micros"]) / 1e6
+        if fields.get("delta"):
+            layout.delta = float(fields["delta"])
+        layout.from_user_space |= fields.get("facility", "kern") != "kern" or int(fields.get("priority", 0)) > 7
+        return True
+
+    def _json(self) -> Layout | None:
+        try:
+            fields = msgspec.json.decode(self._line[self._at :].rstrip(","), type=dict[str, Any])
+        except (msgspec.DecodeError, RecursionError):
+            # It may be cut short, and then nothing says whose it is.
+            return Layout() if '"MESSAGE"' in self._line else None
+        if "MESSAGE" in fields:
+            return from_journal(fields)
+        texts = (fields.get(key) for key in ("message", "msg", "log", "line"))
+        program = fields.get("ident") or fields.get("programname") or fields.get("appname") or "kernel"
+        if (text := next((each for each in texts if isinstance(each, str)), None)) is None or program != "kernel":
+            return Layout()
+        layout, named = read_layout(text), fields.get("host") or fields.get("hostname")
+        layout.readings = [(host or (named if isinstance(named, str) else ""), each) for host, each in layout.readings]
+        return layout
+
+    def _quoted(self) -> Layout | None:
+        if not (found := _QUOTED.search(self._line)) or _NAMES_A_PROCESS.search(self._line, 0, found.end()):
+            return None
+        inner = _Reader(self._line[found.end() :])
+        inner._host = host[1] if (host := _ANSIBLE_HOST.match(self._line)) else ""
+        layout = inner.read()
+        # A message that merely holds such a quote comes first.
+        layout.readings = [*self._layout.readings, *layout.readings]
+        return layout

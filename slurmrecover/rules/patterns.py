@@ -1,0 +1,87 @@
+"""The templates that rules match messages with: literal text and {placeholders}, from the message's start.
+
+Nothing is searched for in mid-message, since messages quote names that users choose.
+"""
+
+import itertools
+import math
+import re
+from dataclasses import dataclass
+
+ADDRESS = r"[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}"
+_PCI = rf"(?P<pci>{ADDRESS}(?:\.[0-7])?)"
+_PLACEHOLDERS = {
+    "...": r".*",
+    "word": r"\S+",
+    "number": r"(?:0x)?[0-9a-fA-F]+",
+    "pci": _PCI,
+    "part": r"(?P<part>[^\s,;:()]{1,80})",
+    "pid": r"(?P<pid>[0-9]{1,10})",
+    "end": r"(?:\s*$|[\"')]+(?:,?\s*$| =>))",  # tools that quote a line leave their closing marks
+    # What a subsystem puts before each of its messages
+    "device": rf"(?:\S+ )?{_PCI}: +",
+    "hardware": r"(?:mce: )?(?:\{\d+\})?\[Hardware Error\]: +",
+    "amdgpu": rf"(?=amdgpu|\[drm)(?:amdgpu {_PCI}: +)?(?:amdgpu: +)?(?:\[drm(?::\S+(?: \[amdgpu\])?)?\] )?"
+    r"(?:\*ERROR\* )?(?:\{\d+\} ?)?",
+    "socket": r"socket: \d+, die: \d+,? ",
+    "mlx": rf"(?=mlx|\w+:\d+:\(pid )(?:mlx[45]_(?:core|en):? {_PCI}(?: \S+)?: )?(?:\w+:\d+:(?:\(pid \d+\):)? ?)?",
+    "block": r"(?:(?:blk_update_request|print_req_error|end_request): )?",
+    "cpu": r"CPU\d+: ",
+}
+_THEN = "{then}"
+_SHORTEST_KEYWORD = 5
+_MOST_WAYS = 256
+_MOST_WILDCARDS = 2  # each more multiplies the time that a long line takes
+
+
+@dataclass(frozen=True)
+class Pattern:
+    regex: re.Pattern[str]
+    keywords: frozenset[str]  # every match holds one of these, which finds candidates quickly
+    earlier: "Pattern | None" = None  # one of the last few messages must match this
+
+
+def compile_template(template: str) -> Pattern:
+    """Raises ValueError, whose message says what is wrong."""
+    first, then, last = template.rpartition(_THEN)
+    pieces = re.split(r"\{([^{}]*)\}", last)
+    keywords = _keywords(pieces)
+    if min(map(len, keywords)) < _SHORTEST_KEYWORD:
+        raise ValueError(f"it needs at least {_SHORTEST_KEYWORD} characters of plain text in a row")
+    if pieces[1::2].count("...") > _MOST_WILDCARDS:
+        raise ValueError(f"it may hold {{...}} at most {_MOST_WILDCARDS} times")
+    source = "".join(_placeholder(piece) if place % 2 else _literal(piece) for place, piece in enumerate(pieces))
+    try:
+        return Pattern(re.compile(source, re.DOTALL), keywords, compile_template(first) if then else None)
+    except re.error:
+        raise ValueError("it may hold an address, a part and a pid once each") from None
+
+
+def _keywords(pieces: list[str]) -> frozenset[str]:
+    """The longest plain text of each way to write the message."""
+    choices = [
+        [piece] if place % 2 == 0 else piece.split("|") if "|" in piece else ["\0"]
+        for place, piece in enumerate(pieces)
+    ]
+    if math.prod(map(len, choices)) > _MOST_WAYS:
+        raise ValueError(f"its choices may combine in at most {_MOST_WAYS} ways")
+    return frozenset(max(map(str.strip, "".join(way).split("\0")), key=len) for way in itertools.product(*choices))
+
+
+def _literal(text: str) -> str:
+    return re.escape(text).replace(r"\ ", r"\s+")
+
+
+def _placeholder(name: str) -> str:
+    if "|" in name:
+        return "(?:" + "|".join(map(_literal, name.split("|"))) + ")"
+    if (source := _PLACEHOLDERS.get(name.removesuffix("?"))) is None:
+        known = ", ".join(f"{{{each}}}" for each in ("...", "word", "number", "pci", "part", "pid", "end", "a|b"))
+        raise ValueError(f"{{{name}}} is no placeholder; there are {known}")
+    return f"(?:{source}){'?' * name.endswith('?')}"
+
+
+def normal_address(address: str) -> str:
+    """As Xid lines give it. NVML has eight digits in the domain, capitals and a function."""
+    domain, bus, device = address.lower().partition(".")[0].split(":")
+    return f"{int(domain, 16):04x}:{bus}:{device}"
