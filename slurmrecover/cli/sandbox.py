@@ -31,6 +31,7 @@ def prepare() -> None:
 @click.option("--gpus", default=4, show_default=True, type=click.IntRange(1, 16), help="GPUs a node.")
 @click.option("--mig", default=0, type=click.IntRange(0, 7), help="Cut each GPU into this many MIG instances.")
 @click.option("--shards", default=0, type=click.IntRange(0, 16), help="Let jobs share each GPU in this many shards.")
+@click.option("--amd", is_flag=True, help="Give the nodes AMD GPUs.")
 @click.option("--config", "config_file", type=_FILE, help="Settings for every node's daemon.")
 @click.option("--slurm-conf", multiple=True, metavar="LINE", help="A line to add to slurm.conf.")
 @click.option("--reset-seconds", default=2.0, show_default=True, type=click.FloatRange(0), help="A GPU reset's time.")
@@ -40,13 +41,16 @@ def up(
     gpus: int,
     mig: int,
     shards: int,
+    amd: bool,
     config_file: Path | None,
     slurm_conf: tuple[str, ...],
     reset_seconds: float,
 ) -> None:
     """Start a sandbox in DIR, and return when it is ready."""
+    if amd and mig:
+        raise click.UsageError("Only NVIDIA GPUs have MIG; leave out --amd or --mig.")
     settings = config.read_settings(config_file) if config_file else {}
-    Sandbox(folder).up(Plan(nodes, gpus, reset_seconds, slurm_conf, settings, mig=mig, shards=shards))
+    Sandbox(folder).up(Plan(nodes, gpus, reset_seconds, slurm_conf, settings, mig=mig, shards=shards, amd=amd))
     click.echo(f"The sandbox is up. Try: slurmrecover sandbox exec {shlex.quote(str(folder))} -- sinfo")
 
 

@@ -166,6 +166,7 @@ class Gpu(Struct, frozen=True):
     index: int | None  # Slurm's GRES index; None for a GPU that Slurm does not hand out whole
     instances: tuple[Instance, ...] = ()
     bridges: tuple[str, ...] = ()  # the PCI functions above it
+    amd: bool = False  # its minor is then that of /dev/dri/renderD, and only the kernel log tells of it
 
     def indexes(self, instance: int | None = None) -> frozenset[int]:
         named = [each for each in self.instances if each.id == instance] or self.instances

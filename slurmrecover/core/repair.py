@@ -116,6 +116,8 @@ def verdict_from_faults(incident: Incident) -> str:
         return ""
     if incident.gpu is None:
         return "the driver does not list this GPU; reboot the node"
+    if incident.gpu.amd:
+        return "slurmrecover cannot reset an AMD GPU; reboot the node"
     if incident.gpu.instances:
         return "a reset would remove its MIG instances; reset it and make them again, or reboot the node"
     return ""
@@ -184,6 +186,8 @@ def _judge(state: NodeState, incident: Incident, result: Result, now: float) -> 
 def _evidence(incident: Incident) -> str:
     if incident.pci is None:
         return "its link has stayed up" if incident.ports else "it has had its reboot"
+    if incident.gpu and incident.gpu.amd:
+        return "its driver has brought it up"
     remapped = incident.before is not None and incident.before.remap_pending
     return "the bad row is remapped" if remapped else "it answers, and no memory awaits repair"
 

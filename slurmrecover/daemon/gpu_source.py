@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 
 from slurmrecover import wire
 from slurmrecover.config import Config
@@ -30,7 +30,7 @@ class GpuSource:
         self.nvml = Nvml(self._on_event, config.gpus.read_timeout)
         self._settings = config.gpus
         self._rules = rules
-        self._addresses = {gpu.uuid: gpu.pci for gpu in gpus}
+        self._addresses = {gpu.uuid: gpu.pci for gpu in gpus if not gpu.amd}
         self._deliver = deliver
         self._catch_up = catch_up
         self._readings: dict[str, Reading] = {}
@@ -54,7 +54,10 @@ class GpuSource:
         is_whole = len(self._link_ends) == len(self._addresses)
         return nvlink_domain(pci, self._link_ends) if pci and is_whole else None
 
-    async def run(self) -> None:
+    def watchers(self) -> list[Coroutine[None, None, None]]:
+        return [self.nvml.run(), self._poll()] if self._addresses else []
+
+    async def _poll(self) -> None:
         while True:
             self._due.clear()
             for uuid, pci in self._addresses.items():
@@ -69,12 +72,15 @@ class GpuSource:
 
     async def read_for_repair(self, uuid: str) -> Reading:
         """The repair judges this reading, and the next look compares with it."""
-        pci = self._addresses[uuid]
+        if (pci := self._addresses.get(uuid)) is None:
+            return Reading()  # an AMD GPU, which passes if its driver has brought it up
         self._readings[pci] = reading = await self.nvml.read(uuid)
         self._explained.discard(pci)
         return reading
 
-    def status(self) -> wire.Source:
+    def status(self) -> wire.Source | None:
+        if not self._addresses:
+            return None
         unanswered = self.nvml.unanswered
         if unanswered and (silent := time.monotonic() - unanswered[1]) > self._settings.read_timeout:
             return wire.Source("NVML", False, f"no answer for {silent:.0f} s")

@@ -40,7 +40,7 @@ class Sources:
         """Reads the backlog, and returns what must run from then on."""
         self._dispatch = dispatch
         self._log.start(cursor)
-        return [self._log.run(), self.gpus.nvml.run(), self.gpus.run(), self.ports.run(), self._review()]
+        return [self._log.run(), *self.gpus.watchers(), self.ports.run(), self._review()]
 
     def status(self) -> list[wire.Source]:
         return [source for source in (self._log.status(), self.gpus.status(), self.ports.status()) if source]

@@ -1,5 +1,6 @@
 """Lists the GPUs from the driver's pages under /proc and from sysfs, which needs no NVML."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -12,9 +13,10 @@ _FUNCTION = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 def list_gpus(driver_proc: Path, sysfs: Path) -> list[Gpu]:
     """In PCI order, and without Slurm's indexes."""
     gpus = [gpu for page in sorted(driver_proc.glob("gpus/*/information")) if (gpu := _read(page, sysfs))]
+    gpus = gpus or [_read_amd(node, sysfs) for node in sorted(sysfs.glob("bus/pci/drivers/amdgpu/*/drm/renderD*"))]
     if not gpus:
         raise SlurmRecoverError(
-            f"The NVIDIA driver lists no GPU in {driver_proc}/gpus; load the driver, "
+            f"The NVIDIA driver lists no GPU in {driver_proc}/gpus, nor amdgpu in {sysfs}; load the driver, "
             "or try slurmrecover without one: slurmrecover demo"
         )
     return gpus
@@ -26,11 +28,32 @@ def _read(page: Path, sysfs: Path) -> Gpu | None:
         fields = _fields(page)
         minor = int(fields["Device Minor"])
         instances = _instances(page.parents[2] / f"capabilities/gpu{minor}/mig")
-        above = (sysfs / "bus/pci/devices" / function).resolve().parent.parts
-        bridges = tuple(filter(_FUNCTION.fullmatch, above))
-        return Gpu(function.rpartition(".")[0], fields["GPU UUID"], minor, fields["Model"], None, instances, bridges)
+        pci, bridges = function.rpartition(".")[0], _bridges(function, sysfs)
+        return Gpu(pci, fields["GPU UUID"], minor, fields["Model"], None, instances, bridges)
     except (OSError, KeyError, ValueError):
         return None
+
+
+def _read_amd(render_node: Path, sysfs: Path) -> Gpu:
+    device = render_node.parents[1]
+
+    def attribute(name: str, default: str) -> str:
+        with contextlib.suppress(OSError):
+            return (device / name).read_text(errors="replace").strip() or default
+        return default
+
+    if (mode := attribute("current_compute_partition", "SPX")) != "SPX":
+        raise SlurmRecoverError(
+            f"The AMD GPU {device.name} is partitioned ({mode}), and its parts cannot be told apart; "
+            "put it into SPX mode, or use only slurmrecover scan on this node."
+        )
+    pci, minor = device.name.rpartition(".")[0], int(render_node.name.removeprefix("renderD"))
+    identity, model = attribute("unique_id", pci), attribute("product_name", "AMD GPU")
+    return Gpu(pci, identity, minor, model, None, bridges=_bridges(device.name, sysfs), amd=True)
+
+
+def _bridges(function: str, sysfs: Path) -> tuple[str, ...]:
+    return tuple(filter(_FUNCTION.fullmatch, (sysfs / "bus/pci/devices" / function).resolve().parent.parts))
 
 
 def _instances(folder: Path) -> tuple[Instance, ...]:

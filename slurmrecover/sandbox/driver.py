@@ -62,6 +62,8 @@ class Driver:
                 (self._hardware / PORT_STATE).with_suffix(".new").replace(self._hardware / PORT_STATE)
             if fault.logged:
                 self._log(readdressed(message, gpu, instance))
+            if "GPU reset begin" in message:
+                victims.update(on_gpu)
             if xid is None:
                 continue
             if gpu.suffer(xid):

@@ -62,6 +62,10 @@ FAULTS = {
         "Memory failure: 0x5f3c21: Sending SIGBUS to python3:{pid} due to hardware memory corruption",
         "Memory failure: 0x5f3c21: recovery action for dirty LRU page: Recovered",
     ],
+    "amdgpu-uncorrected": [
+        "amdgpu 0000:00:00.0: amdgpu: uncorrectable hardware error(ERREVENT_ATHUB_INTERRUPT) detected!",
+        "amdgpu 0000:00:00.0: amdgpu: GPU reset begin!",
+    ],
     "log-flood": ["eth0: dropped a packet that was too long"] * 100_000,
 }
 
@@ -89,7 +93,7 @@ def messages_in(log: str) -> list[str]:
 def readdressed(message: str, gpu: SimulatedGpu, instance: int | None = None) -> str:
     if message.startswith("pcieport "):
         return _FUNCTION.sub(gpu.port, message)
-    if not message.startswith(("NVRM:", "nvidia ")):
+    if not message.startswith(("NVRM:", "nvidia ", "amdgpu ")):
         return message
     inside = "" if instance is None else f" GPU-I:{instance:02}"
     return _XID_ADDRESS.sub(f"PCI:{gpu.pci}{inside}", _OTHER_ADDRESS.sub(gpu.pci, message))

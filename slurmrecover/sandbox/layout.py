@@ -35,6 +35,7 @@ class Plan(msgspec.Struct, frozen=True):
     clock_skew: int = 0  # seconds by which each node's monotonic clock is ahead of the one before
     mig: int = 0  # instances of each GPU
     shards: int = 0  # of each GPU, or of each instance
+    amd: bool = False
 
     @property
     def gres_count(self) -> int:
@@ -65,7 +66,7 @@ def environment_inside(outside: dict[str, str]) -> dict[str, str]:
 
 def lay_out(folder: Path, plan: Plan, programs: Programs) -> None:
     (folder / PLAN_FILE).write_bytes(msgspec.json.encode(plan))
-    for name in ("bin", "lib/nvml", "dev/nvidia-caps", "log", "state"):
+    for name in ("bin", "lib/nvml", "dev/nvidia-caps", "dev/dri", "log", "state"):
         (folder / name).mkdir(parents=True)
     _build_nvml(folder / "lib/nvml/libnvidia-ml.so.1")
     _write_programs(folder, programs)
@@ -85,7 +86,7 @@ def lay_out(folder: Path, plan: Plan, programs: Programs) -> None:
 def _write_gres_conf(folder: Path, plan: Plan) -> None:
     lines = []
     for gpu in plan.gpus_of("n1"):
-        card = f"dev/nvidia{gpu.minor}"
+        card = f"dev/dri/renderD{128 + gpu.minor}" if plan.amd else f"dev/nvidia{gpu.minor}"
         caps = [[f"dev/nvidia-caps/nvidia-cap{minor}" for minor in pair] for pair in gpu.capabilities().values()]
         for name in (card, *(name for pair in caps for name in pair)):
             (folder / name).symlink_to("/dev/null")  # Slurm insists on a character device
@@ -100,9 +101,14 @@ def _lay_out_node(folder: Path, gpus: list[SimulatedGpu], plan: Plan) -> None:
         (folder / name).mkdir(parents=True)
     os.mkfifo(folder / "hardware/kmsg", 0o600)
     for gpu in gpus:
-        information = folder / f"hardware/proc/gpus/{gpu.pci}.0/information"
-        information.parent.mkdir(parents=True)
-        information.write_text(gpu.information())
+        if plan.amd:
+            (folder / f"hardware/sys/bus/pci/drivers/amdgpu/{gpu.pci}.0/drm/renderD{128 + gpu.minor}").mkdir(
+                parents=True
+            )
+        else:
+            information = folder / f"hardware/proc/gpus/{gpu.pci}.0/information"
+            information.parent.mkdir(parents=True)
+            information.write_text(gpu.information())
         device = folder / f"hardware/sys/devices/pci0000:00/{gpu.port}/{gpu.pci}.0"
         device.mkdir(parents=True)
         (folder / f"hardware/sys/bus/pci/devices/{gpu.pci}.0").symlink_to(Path("../../..", *device.parts[-4:]))

@@ -53,7 +53,8 @@ def gres_order(gres_conf: Path, node: str, gpus: Sequence[Gpu], release: tuple[i
     lines = [line for line in _lines(gres_conf) if node in expand(line.get("nodename", node))]
     # A node's own line overrides the global one.
     detection = sorted((line for line in lines if "autodetect" in line), key=lambda line: "nodename" in line)
-    detects = bool(detection) and detection[-1]["autodetect"].lower() in ("nvml", "nvidia")
+    finders = ("rsmi", "amdsmi") if any(gpu.amd for gpu in gpus) else ("nvml", "nvidia")
+    detects = bool(detection) and detection[-1]["autodetect"].lower() in finders
     places = {
         device: _own_place(line.get("links", ""))
         for line in lines
@@ -70,7 +71,7 @@ def gres_order(gres_conf: Path, node: str, gpus: Sequence[Gpu], release: tuple[i
             )
         return sorted(found, key=lambda each: () if each[1] is None else each)  # instances have no Links
     if not places:
-        raise SlurmRecoverError(f"{gres_conf} gives node {node} no GPU with File= or AutoDetect=nvml; {_FIX}.")
+        raise SlurmRecoverError(f"{gres_conf} gives node {node} no GPU with File= or AutoDetect={finders[0]}; {_FIX}.")
     return sorted(places, key=lambda device: (places[device], device[0], device[1] or 0))
 
 
@@ -88,9 +89,9 @@ def _own_place(links: str) -> float:
 
 def _minor(file: str) -> int:
     for name in (os.path.realpath(file), file):
-        if found := re.search(r"/nvidia([0-9]+)$", name):
+        if found := re.search(r"/(?:nvidia|renderD)([0-9]+)$", name):
             return int(found[1])
-    raise SlurmRecoverError(f"gres.conf names {file}, which is not an NVIDIA device file; {_FIX}.")
+    raise SlurmRecoverError(f"gres.conf names {file}, which is not a GPU's device file; {_FIX}.")
 
 
 def _lines(path: Path) -> Iterator[dict[str, str]]:

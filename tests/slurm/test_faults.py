@@ -127,3 +127,17 @@ def test_a_sites_rule_acts_in_the_daemon(make_cluster):
     wait_for(lambda: "a person must look at it" in cluster.drain_reason())
     assert cluster.drain_reason().startswith("slurmrecover: coolant on the host (p2): no coolant")
     assert cluster.resets() == [0, 0, 0, 0]
+
+
+def test_an_amd_gpus_job_is_restarted_and_a_lost_one_keeps_the_node_out(make_cluster):
+    cluster = make_cluster(nodes=2, amd=True)
+    jobs = [cluster.start() for _ in range(3)]
+
+    cluster.break_gpu("amdgpu-uncorrected", gpu=1)
+    cluster.wait_for_run(jobs[1], 1)
+    assert (restarts(cluster, *jobs), cluster.drain_reason()) == ([0, 1, 0], "")
+
+    cluster.fault("n1", 2, ["amdgpu 0000:00:00.0: amdgpu: GPU reset(1) failed"])
+    assert cluster.wait_for_run(jobs[2], 1) == ["n2"]
+    assert cluster.drain_reason().startswith("slurmrecover: amdgpu-lost on GPU 2")
+    assert "NVML" not in [source.name for source in cluster.status().sources]

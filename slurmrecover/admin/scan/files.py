@@ -19,7 +19,7 @@ from slurmrecover.errors import SlurmRecoverError
 LONGEST_LINE = 8192  # a kernel record has at most 1,024 bytes, which escapes and journald's fields can multiply
 STANDARD_INPUT = "-"
 UNNAMED = "in "
-_BLOCK = 1 << 19
+_BLOCK = 1 << 18
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
