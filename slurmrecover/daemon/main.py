@@ -1,6 +1,7 @@
 """Puts the daemon together, and runs it until it is told to stop."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import socket
@@ -29,6 +30,15 @@ from slurmrecover.slurm.commands import SlurmCommands
 _STOP_SECONDS = 5.0
 
 
+class _Log(structlog.WriteLogger):
+    def msg(self, message: str) -> None:
+        """A journald that is down must not stop a recovery."""
+        with contextlib.suppress(OSError):
+            super().msg(message)
+
+    info = warning = error = exception = msg
+
+
 def run(config: Config) -> None:
     renderer = structlog.processors.LogfmtRenderer(key_order=["timestamp", "level", "event"])
     structlog.configure(
@@ -38,7 +48,7 @@ def run(config: Config) -> None:
             structlog.processors.format_exc_info,
             renderer,
         ],
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda: _Log(sys.stderr),
     )
     os.umask(0o022)
     asyncio.run(_serve(config))

@@ -13,7 +13,7 @@ from slurmrecover.core.ports import PortWatch
 from slurmrecover.daemon.waiting import Bell
 from slurmrecover.node.infiniband import active_ports
 
-_LOOK_SECONDS = 1.0
+_LOOK_SECONDS = 2.0
 _BLIND_SECONDS = 30.0
 
 

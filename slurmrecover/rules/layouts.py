@@ -17,7 +17,7 @@ _ZONE = r"(?: ?(?:Z|[+-]\d\d:?\d\d)| (?:UTC|GMT|[A-Z]{1,3}[SD]?T)\b)?"
 _CLOCK = r"\d?\d:\d\d:\d\d(?:[.,]\d+)?"
 _LEVEL = r"(?:emerg(?:ency)?|alert|crit(?:ical)?|err(?:or)?|warn(?:ing)?|notice|info|debug)"
 _LEVELS = rf"(?:(?:(?:kern(?:el)?[.: ] ?)?(?i:{_LEVEL})|[\[<](?:kern\.)?(?i:{_LEVEL})[\]>]|<\d>|kern):? )*"
-_TAG = r"(?:kernel|vmunix)(?:\[(?:0|-|)\])?(?:: ?| - - - ?| - )"
+_TAG = r"(?:(?:kernel|vmunix)(?:\[(?:0|-|)\])?(?:: ?| - - - ?| - )|\[kernel\] )"
 
 # dmesg -x, a raw /dev/kmsg record, and a priority as dmesg -r and syslog senders write it
 _FACILITY = re.compile(rf"(?P<facility>kern|user|daemon|syslog|auth|authpriv|mail|local\d) *: ?{_LEVEL} *: ")
@@ -25,9 +25,10 @@ _RECORD = re.compile(r"(?P<priority>\d{1,4}),\d+,(?P<micros>\d{1,18}),[^;\s]*;")
 _PRIORITY = re.compile(r"<(?P<priority>\d{1,3})>(?:1 )?")
 _BRACKET = re.compile(
     rf"\[ *(?:(?P<uptime>{_UPTIME})|(?P<stamp>[^][<]{{0,30}}\d:\d\d(?:[^][<]{{0,22}}[^][< ])?)"
-    rf"|\+ ?(?P<delta>{_UPTIME})|[TC]\d+|)"
-    rf" *(?:< *{_UPTIME}>)?\](?<!\[\]):? *"
+    rf"|\+ ?(?P<delta>{_UPTIME})|[TC]\d+|\.\.\.|)"
+    rf" *(?:< *{_UPTIME} ?>)?\](?<!\[\]):? *"
 )
+_REPEATS = re.compile(r"message repeated \d+ times: \[ ?")  # by rsyslog
 _DMESG_ISO = re.compile(r"(?P<stamp>\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d,\d{6}[+-]\d\d:?\d\d) ")
 _DATE = re.compile(
     rf"(?P<stamp>(?:[^\s:\[\]=()\"'>|]{{1,14}} ){{0,4}}?(?:\d{{4}}[-/.]\d\d[-/.]\d\d[T_-])?{_CLOCK}{_ZONE}(?: 20\d\d)?"
@@ -57,7 +58,7 @@ _ESCAPE = re.compile(r"\\x([0-7][0-9a-f])|#0([01][0-7])")
 # Most lines of most big logs, in one step.
 _SYSLOG = re.compile(
     rf"(?P<stamp>[A-Z][a-z]{{2}} \d?\d \d\d:\d\d:\d\d|\d{{4}}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?[+-]\d\d:?\d\d) "
-    rf"(?P<host>{_HOST}) (?:kernel: (?:\[ ?(?P<uptime>{_UPTIME})\] )?(?![\[<])"
+    rf"(?P<host>{_HOST}) (?:kernel: (?:\[ ?(?P<uptime>{_UPTIME})\] )?(?![\[<]|message repeated)"
     r"|(?P<other>(?!kernel|vmunix)[a-z][\w.-]*\[\d+\]: ))"
 )
 _MOST_PIECES = 24
@@ -140,7 +141,7 @@ class _Reader:
     def _after_mark(self) -> Layout:
         """From here on the line is the kernel's, and only further stamps and its tag may precede the message."""
         for _ in range(_MOST_PIECES):
-            if not (self._take(_BRACKET) or self._take(_KERNEL) or self._take(_PRIORITY)):
+            if not (self._take(_BRACKET) or self._take(_KERNEL) or self._take(_PRIORITY) or self._take(_REPEATS)):
                 break
         return self._message()
 

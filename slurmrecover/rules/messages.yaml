@@ -375,6 +375,7 @@ named:
       - "{block}I/O error, dev {fd|sr|loop|nbd}"
       - "Buffer I/O error on {dev|device} {fd|sr|loop|nbd}"
       - "{EXT4-fs error|BTRFS error} (device {loop|nbd}"
+      - "{EXT4-fs|XFS} ({loop|nbd}"
   nvme-dead:
     <<: &disk {kind: storage, culprit: hardware}
     explanation: an NVMe drive is gone
@@ -404,7 +405,8 @@ named:
       - "{block}{I/O|critical medium|critical target|timeout|device offline} error, dev {part}, sector"
       - "Buffer I/O error on {dev|device} {part}"
       - "{part}: {...} @ LBA {number}, {number} blocks, "
-      - "md/raid{word?}:{word}: Disk failure on {part}"
+      - "md/raid{word} Disk failure on {part}"
+      - "block {part}: no available path - failing I/O"
   file-system-stopped:
     kind: storage
     explanation: a file system met an error and takes no more writes
@@ -423,6 +425,7 @@ named:
       - "EXT4-fs error (device {part})"
       - "XFS ({part}): {Metadata corruption|Metadata CRC error|Corruption} detected"
       - "XFS ({part}): {metadata|log} I/O error"
+      - "EXT4-fs ({part}): I/O error while writing superblock"
       - "BTRFS error (device {part}{...}): bdev "
   shared-storage:
     kind: storage

@@ -17,14 +17,15 @@ _PLACEHOLDERS = {
     "pci": _PCI,
     "part": r"(?P<part>[^\s,;:()]{1,80})",
     "pid": r"(?P<pid>[0-9]{1,10})",
-    "end": r"(?:\s*$|[\"')]+(?:,?\s*$| =>))",  # tools that quote a line leave their closing marks
+    "end": r"(?:\s*$|[\"')\]]+(?:,?\s*$| =>))",  # tools that quote a line leave their closing marks
     # What a subsystem puts before each of its messages
     "device": rf"(?:\S+ )?{_PCI}: +",
     "hardware": r"(?:mce: )?(?:\{\d+\})?\[Hardware Error\]: +",
     "amdgpu": rf"(?=amdgpu|\[drm)(?:amdgpu {_PCI}: +)?(?:amdgpu: +)?(?:\[drm(?::\S+(?: \[amdgpu\])?)?\] )?"
     r"(?:\*ERROR\* )?(?:\{\d+\} ?)?",
     "socket": r"socket: \d+, die: \d+,? ",
-    "mlx": rf"(?=mlx|\w+:\d+:\(pid )(?:mlx[45]_(?:core|en):? {_PCI}(?: \S+)?: )?(?:\w+:\d+:(?:\(pid \d+\):)? ?)?",
+    "mlx": rf"(?=mlx|\w+:\d+:\(pid )(?:mlx[45]_(?:core|en):?(?: {_PCI}(?: \S+)?:)? )?"
+    r"(?:\w+:\d+:(?:\(pid \d+\):)? ?)?",
     "block": r"(?:(?:blk_update_request|print_req_error|end_request): )?",
     "cpu": r"CPU\d+: ",
 }

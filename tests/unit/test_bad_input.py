@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from cluster import wait_for
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -149,6 +150,18 @@ def test_a_daemon_that_cannot_see_says_so_and_a_second_one_is_refused(node, run_
         finally:
             daemon.terminate()
     assert daemon.returncode == 0
+
+
+def test_a_daemon_whose_log_is_closed_goes_on(node, run_cli):
+    command = [sys.executable, "-m", "slurmrecover", "daemon", "--config", node / "config.yaml"]
+    environment = os.environ | {"SLURMRECOVER_SOCKET": f"{node}/run/control.sock"}
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as daemon:
+        try:
+            daemon.stderr.close()
+            wait_for(lambda: daemon.poll() is not None or "is not watched" in run_cli("events", env=environment).stdout)
+            assert run_cli("pause", env=environment).returncode == 0
+        finally:
+            daemon.terminate()
 
 
 @pytest.mark.parametrize(

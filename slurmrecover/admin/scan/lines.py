@@ -16,7 +16,7 @@ _KERNELS_LINE = re.compile(
     rb"| [0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.\d[: ]|NVRM:"
 )
 _SAMPLED_BYTES = 1 << 15
-_JOURNAL_FIELD = re.compile(r'\s*(?:"([A-Z_0-9]+)" : "(.*)",?|([A-Z_][A-Z_0-9]*)=(.*?))\s*')
+_JOURNAL_FIELD = re.compile(r'\s*(?:"([A-Z_0-9]+)" ?: "?(.*?)"?,?|([A-Z_][A-Z_0-9]*)=(.*?))\s*')
 _REPORT_MARKS = (b"NVIDIA bug report log file", b"Scanning kernel log files")
 _REPORT_SECTION = re.compile(rb"^ *(?:/var/log/\S+|journalctl[^\n:]*|dmesg):\r?$", re.MULTILINE)
 _CONTEXT_BYTES = 4096
@@ -80,7 +80,7 @@ def _line(number: int, tail: bytes, block: bytes, start: int, end: int) -> Line:
 
     text = block[start:end].decode(errors="replace")
     bare = text.lstrip()
-    if bare.startswith(("MESSAGE=", '"MESSAGE" : "')):
+    if bare.startswith(("MESSAGE=", '"MESSAGE" : "', '"MESSAGE": "')):
         later = block[start : end + _CONTEXT_BYTES].decode(errors="replace").split("\n")
         return Line(number, text, from_journal(_fields(later, earlier())))
     indent = len(text) - len(bare)
@@ -96,7 +96,7 @@ def _stamp_above(earlier: list[str], indent: int) -> str | None:
 
 
 def _fields(later: list[str], earlier: list[str]) -> dict[str, str]:
-    """For the forms in which journalctl gives each field a line: verbose, export and json-pretty."""
+    """For the forms in which journalctl gives each field a line: verbose, export, and JSON that is laid out."""
     fields: dict[str, str] = {}
     for lines in (later, earlier):
         for line in lines[:_MOST_FIELDS]:
