@@ -12,6 +12,7 @@ from slurmrecover.core.state import Incident, Job, NodeState, RepairPhase
 
 _CLOCK_SLACK = 1.0  # Slurm gives start times in whole seconds
 _FRESH_SECONDS = 10.0
+_ONE_PROCESS = (Scope.PROCESS, Scope.MIG_INSTANCE)
 _LOOKING = (RepairPhase.DRAINING, RepairPhase.SURVEYING)
 
 
@@ -42,7 +43,7 @@ def widens(state: NodeState, incident: Incident, fault: Fault) -> bool:
 
 
 def _hits_all_in_reach(fault: Fault) -> bool:
-    return fault.diagnosis.restart is Restart.ALL and fault.diagnosis.scope not in (Scope.PROCESS, Scope.MIG_INSTANCE)
+    return fault.diagnosis.restart is Restart.ALL and fault.diagnosis.scope not in _ONE_PROCESS
 
 
 def is_undecided(state: NodeState, gpus: frozenset[int]) -> bool:
@@ -101,14 +102,15 @@ def on_survey(state: NodeState, incident: Incident, occupants: tuple[Occupant, .
             each for each in occupants if reaches(state, fault, _gpus(state, each)) and _ran_at(state, fault, each)
         ]
         found |= bool(exposed)
+        incident.shared |= len(exposed) > 1 and fault.diagnosis.scope in _ONE_PROCESS
         for occupant in exposed:
-            if _is_victim(state, fault, occupant, len(exposed), now):
+            if _is_victim(state, fault, occupant, incident.shared, now):
                 yield from _hit(state, incident, fault, occupant, now)
     if not found and incident.phase is RepairPhase.SURVEYING:
         yield Note("node", f"No job from before the fault is left on {incident.place}.", incident=incident.id)
 
 
-def _is_victim(state: NodeState, fault: Fault, occupant: Occupant, exposed: int, now: float) -> bool:
+def _is_victim(state: NodeState, fault: Fault, occupant: Occupant, shared: bool, now: float) -> bool:
     restart = fault.diagnosis.restart
     if fault.job is not None and fault.job != occupant.record.id:
         return False
@@ -117,10 +119,9 @@ def _is_victim(state: NodeState, fault: Fault, occupant: Occupant, exposed: int,
     if restart is not Restart.ALL:
         return restart is Restart.MULTI_NODE and len(occupant.allocation.nodes) > 1
     if fault.pid is not None:
-        # A job that has lived on for long did not lose that process.
-        return fault.job is not None or (exposed == 1 and now - fault.latest <= _FRESH_SECONDS)
-    # The error stayed within one process, so of the jobs that share a GPU only the one that fails was hit.
-    return exposed == 1
+        return fault.job is not None or (not shared and now - fault.latest <= _FRESH_SECONDS)
+    # The error stayed within one process: not that of a job that lives on for long, or beside another that fails.
+    return not shared and now - fault.latest <= state.policy.blame_window
 
 
 def _hit(state: NodeState, incident: Incident, fault: Fault, occupant: Occupant, now: float) -> Iterator[Action]:

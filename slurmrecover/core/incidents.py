@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from slurmrecover.core import attribution, repair, suspicion
-from slurmrecover.core.faults import ANY_CODE, Culprit, Fault, Restart
+from slurmrecover.core.faults import ANY_CODE, Culprit, Fault, Remedy, Restart
 from slurmrecover.core.messages import Action, Note
 from slurmrecover.core.state import Incident, NodeState
 from slurmrecover.core.state import RepairPhase as Phase
@@ -64,8 +64,15 @@ def _take(state: NodeState, fault: Fault) -> Iterator[Action]:
 def _belongs(state: NodeState, incident: Incident, fault: Fault) -> bool:
     diagnosis, gap = fault.diagnosis, fault.at - incident.last_at
     if diagnosis.is_urgent and _after_reset(incident, fault):
-        return incident.phase is Phase.VERIFYING
-    if repair.is_active(incident) or gap <= state.policy.burst_window:
+        return incident.phase is Phase.VERIFYING and diagnosis.remedy is not Remedy.AWAIT_LINK
+    is_over = incident.phase in (Phase.RESUMING, Phase.CLOSED) and incident.strongest.diagnosis.needs_repair
+    if diagnosis.needs_repair and is_over and not _is_repeat(incident, fault):
+        return False
+    if repair.is_active(incident):
+        return True
+    if diagnosis.is_urgent and _has_newcomer(state, incident, fault):
+        return False
+    if gap <= state.policy.burst_window:
         return True
     if incident.phase is not Phase.CLOSED:
         return diagnosis.symptom or not diagnosis.is_urgent or (gap <= _REPEAT_SECONDS and _is_repeat(incident, fault))
@@ -75,6 +82,15 @@ def _belongs(state: NodeState, incident: Incident, fault: Fault) -> bool:
         return gap <= _REPEAT_SECONDS
     is_noise = diagnosis.restart is Restart.NONE and diagnosis.culprit is not Culprit.USER
     return is_noise and gap <= _NOISE_SECONDS and _is_repeat(incident, fault)
+
+
+def _has_newcomer(state: NodeState, incident: Incident, fault: Fault) -> bool:
+    """A job has started since the incident was dealt with, and now meets the same trouble."""
+    began = incident.faults[0].at
+    newcomers = (job for job in state.jobs.values() if began < job.since <= fault.at and not job.hit)
+    return incident.strongest.diagnosis.is_urgent and any(
+        attribution.reaches(state, fault, job.gpus) for job in newcomers
+    )
 
 
 def _is_repeat(incident: Incident, fault: Fault) -> bool:
@@ -147,6 +163,9 @@ def _merge(state: NodeState, incident: Incident, fault: Fault) -> Iterator[Actio
         return
     if now.needs_repair and (verdict := repair.verdict_from_faults(incident)) and not incident.verdict:
         yield from repair.condemn(incident, verdict)
+    elif fault.diagnosis.remedy is Remedy.AWAIT_LINK and incident.phase in (Phase.AWAITING_LINK, Phase.VERIFYING):
+        incident.reset_at = None
+        yield from repair.enter(incident, Phase.AWAITING_LINK)  # for this port too
     if widens:
         yield from attribution.survey_again(incident)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from slurmrecover.core.faults import Remedy
+from slurmrecover.core.faults import UNKNOWN_GPU, Remedy
 from slurmrecover.core.jobs import REASON_PREFIX
 from slurmrecover.core.messages import Action, Note, Outcome, RepairAction, Result
 from slurmrecover.core.readings import describe_offlining, flaw_after_repair, lasting_flaw
@@ -114,6 +114,8 @@ def verdict_from_faults(incident: Incident) -> str:
         return verdict if why == incident.cause.diagnosis.explanation else f"{why}, so {verdict}"
     if incident.remedy is not Remedy.RESET_GPU:
         return ""
+    if incident.pci == UNKNOWN_GPU:
+        return "the log does not say which GPU to reset; reboot the node"
     if incident.gpu is None:
         return "the driver does not list this GPU; reboot the node"
     if incident.gpu.amd:
@@ -175,7 +177,7 @@ def _judge(state: NodeState, incident: Incident, result: Result, now: float) -> 
         case Phase.RESETTING | Phase.AWAITING_LINK, Outcome.DONE | Outcome.ALREADY, _:
             incident.reset_at = now
         case Phase.VERIFYING, Outcome.DONE, reading if reading:
-            memory_fault = incident.pci is not None and any(fault.diagnosis.memory for fault in incident.faults)
+            memory_fault = incident.gpu is not None and any(fault.diagnosis.memory for fault in incident.faults)
             incident.verdict = incident.verdict or flaw_after_repair(incident.before, reading, memory_fault) or ""
             if incident.verdict:
                 return Outcome.CONDEMNED, ""
@@ -184,7 +186,7 @@ def _judge(state: NodeState, incident: Incident, result: Result, now: float) -> 
 
 
 def _evidence(incident: Incident) -> str:
-    if incident.pci is None:
+    if incident.gpu is None:
         return "its link has stayed up" if incident.ports else "it has had its reboot"
     if incident.gpu and incident.gpu.amd:
         return "its driver has brought it up"

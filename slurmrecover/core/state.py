@@ -71,6 +71,7 @@ class Incident(Struct):
     faults: tuple[Fault, ...]  # the first of each code
     last_at: float
     count: int = 1
+    shared: bool = False  # several jobs were in the reach of a fault that hits one
     surveying: bool = False  # apart from its phase, for a job that has failed or a fault that reaches further
     phase: RepairPhase = RepairPhase.CLOSED
     withheld_in: RepairPhase = RepairPhase.DRAINING

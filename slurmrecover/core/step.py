@@ -100,12 +100,12 @@ def _after_reboot(state: NodeState, now: float) -> Iterator[Action]:
             del state.incidents[incident.subject]
             continue
         incident.faults = tuple(replace(fault, at=0.0, again=0.0) for fault in incident.faults)
-        incident.surveying, incident.last_at = False, 0.0
-        if incident.pci is None and incident.remedy.rank > Remedy.REBOOT.rank:
-            # Nothing here can verify such a part.
-            yield from repair.enter(incident, RepairPhase.KEPT_OUT)
-            continue
+        incident.surveying, incident.last_at, incident.drained_at = False, 0.0, 0.0
         gpu = next((gpu for gpu in state.gpus if gpu.pci == incident.pci), None)
+        is_swapped = gpu is not None and (incident.gpu is None or gpu.uuid != incident.gpu.uuid)
+        if incident.remedy.rank > Remedy.REBOOT.rank and not is_swapped:
+            yield from repair.enter(incident, RepairPhase.KEPT_OUT)  # a reboot is not what it waits for
+            continue
         if gpu != incident.gpu:
             incident.gpu, incident.before = gpu, None
         incident.verdict, incident.reset_at = "", None if incident.ports else 0.0
@@ -145,21 +145,23 @@ def _on_job(state: NodeState, event: JobSeen, now: float) -> Iterator[Action]:
     if job is None or event.attempt not in (None, job.attempt):
         job = state.jobs[event.job] = Job(event.job, event.uid, event.gpus, event.attempt, now * event.starting)
         if event.starting:
-            state.incidents = {key: each for key, each in state.incidents.items() if not _is_over(each, job)}
+            state.incidents = {key: each for key, each in state.incidents.items() if not _is_over(state, each, job)}
     if event.failed and job.failed_at is None:
         job.failed_at = now
         yield from attribution.ask_about_failures(state)
 
 
-def _is_over(incident: Incident, started: Job) -> bool:
+def _is_over(state: NodeState, incident: Incident, started: Job) -> bool:
     """Slurm hands this part out, so its earlier trouble is over, or a person has overruled us."""
     if incident.surveying or (repair.is_active(incident) and incident.phase is not RepairPhase.AWAITING_LINK):
         return False
-    if incident.pci is None:
-        return incident.phase is not RepairPhase.CLOSED and started.since - incident.last_at > _LATE_PROLOG_SECONDS
-    # A closed one may yet explain the failure of a job that shares the GPU.
-    is_spent = incident.phase is not RepairPhase.CLOSED or started.since - incident.last_at > _LATE_PROLOG_SECONDS
-    return not incident.indexes.isdisjoint(started.gpus) and (is_spent or incident.strongest.diagnosis.is_urgent)
+    if incident.pci is not None and incident.indexes.isdisjoint(started.gpus):
+        return False
+    if incident.phase is RepairPhase.CLOSED:
+        # A recent one may yet explain the failure of another job.
+        return incident.pci is not None and started.since - incident.last_at > state.policy.blame_window
+    # A job that Slurm placed just before the drain runs its prolog after it.
+    return incident.drained_at is None or started.since - incident.drained_at > _LATE_PROLOG_SECONDS
 
 
 def _on_job_end(state: NodeState, event: JobEnded) -> Iterator[Action]:

@@ -5,9 +5,11 @@ import contextlib
 import time
 from collections.abc import Callable, Coroutine
 
+from msgspec.structs import replace
+
 from slurmrecover import wire
 from slurmrecover.config import Config
-from slurmrecover.core.faults import Fault, Gpu
+from slurmrecover.core.faults import Fault, Gpu, Restart
 from slurmrecover.core.readings import Reading, findings, nvlink_domain
 from slurmrecover.node.nvml import GpuError, GpuLostError, Nvml
 from slurmrecover.node.probe_messages import GpuEvent
@@ -108,16 +110,21 @@ class GpuSource:
             self._link_ends[pci] = self._link_ends.get(pci, frozenset()).union(reading.link_ends)
         before, self._readings[pci] = self._readings.get(pci), reading
         for name in findings(before, reading, explained or pci in self._explained):
-            self._raise(name, pci)
+            self._raise(name, pci, is_old=before is None)
 
     def _check_for_hang(self, uuid: str, since: float) -> None:
         if time.monotonic() - since >= self._settings.hang_timeout and self._reported_hang != (uuid, since):
             self._reported_hang = uuid, since
-            self._raise(*(("nvml-hung", self._addresses[uuid]) if self.nvml.started else ("driver-hung", None)))
+            if self.nvml.started:
+                self._raise("nvml-hung", self._addresses[uuid])
+            else:
+                self._raise("driver-hung", None)
 
-    def _raise(self, name: str, pci: str | None) -> None:
+    def _raise(self, name: str, pci: str | None, is_old: bool = False) -> None:
         self._catch_up()
         if fault := self._rules.named(name, pci):
+            if is_old and fault.diagnosis.hits_jobs:  # the flag may be older than the jobs
+                fault = replace(fault, diagnosis=replace(fault.diagnosis, restart=Restart.FAILED))
             self._deliver(fault, time.monotonic())
 
     def _on_event(self, event: GpuEvent) -> None:

@@ -37,7 +37,8 @@ class LogSource:
         self._kernel_log: KernelLog | None = None
         self._syslog: LogFile | None = None
         self._problem = "starting"
-        self._missed = self._reported = 0
+        self._missed = 0
+        self._last_line = "", b""
 
     def start(self, cursor: Cursor) -> None:
         """Keeps `cursor` behind each fault that it delivers."""
@@ -103,18 +104,23 @@ class LogSource:
         news_from = time.monotonic() if self._cursor.record >= 0 else 0.0
         self._syslog = log = LogFile(path, self._cursor.syslog)
         async for lines in log.lines():
-            faults = [found for line in lines if b"kernel" in line and (found := self._read_line(line, log.caught_up))]
-            for fault, at in faults:
-                if at >= news_from:
-                    self._deliver(fault, at)
+            for line in lines:
+                if b"kernel" in line and (found := self._read_line(line, log.caught_up)) and found[1] >= news_from:
+                    self._deliver(*found)
             self._cursor.syslog = log.place
 
     def _read_line(self, line: bytes, is_live: bool) -> tuple[Fault, float] | None:
         layout = read_layout(line[:_LONGEST_LINE].decode(errors="replace"))
-        if not layout.marked or layout.from_user_space or layout.readings[-1][0].partition(".")[0] not in self._hosts:
+        host, message = layout.readings[-1] if layout.marked else ("", "")
+        if not message or layout.from_user_space or host.partition(".")[0] not in self._hosts:
             return None
         now, wall = time.monotonic(), time.time()
-        if not (fault := self._read(layout.readings[-1][1], now if layout.uptime is None else layout.uptime)):
+        last_stamp, last_line = self._last_line
+        # A file that was written anew holds lines that we have read.
+        if not is_live and (line == last_line or (stamps.gap(last_stamp, layout.stamp) or 0) < 0):
+            return None
+        self._last_line = layout.stamp, line
+        if not (fault := self._read(message, now if layout.uptime is None else layout.uptime)):
             return None
         if is_live:
             return fault, now

@@ -11,7 +11,7 @@ from slurmrecover import wire
 from slurmrecover.config import Config
 from slurmrecover.core.ports import PortWatch
 from slurmrecover.daemon.waiting import Bell
-from slurmrecover.node.infiniband import active_ports
+from slurmrecover.node.infiniband import port_states
 
 _LOOK_SECONDS = 2.0
 _BLIND_SECONDS = 30.0
@@ -26,12 +26,15 @@ class PortSource:
         self._active_since: dict[str, float] = {}
         self._looked_at = time.monotonic()
         self._looked = Bell()
+        self._unreadable: list[str] = []
 
     async def run(self) -> None:
         while True:
-            active = await self._look() if (self._sysfs / "class/infiniband").exists() else frozenset()
+            states = await self._look() if (self._sysfs / "class/infiniband").exists() else {}
+            active = {port for port, is_up in states.items() if is_up}
+            self._unreadable = sorted(port for port, is_up in states.items() if is_up is None)
             now = self._looked_at = time.monotonic()
-            for port in active | self._watch.active:
+            for port in (active | self._watch.active).difference(self._unreadable):
                 self._watch.see(port, port in active, now)
             self._active_since = {port: self._active_since.get(port, now) for port in active}
             for port, since in self._watch.lost(now).items():
@@ -47,15 +50,17 @@ class PortSource:
     def status(self) -> wire.Source | None:
         if (silent := time.monotonic() - self._looked_at) > _BLIND_SECONDS:
             return wire.Source("ports", False, f"an adapter has not given its state for {silent:.0f} s")
+        if self._unreadable:
+            return wire.Source("ports", False, f"the state of {', '.join(self._unreadable)} cannot be read")
         return wire.Source("ports", True, ", ".join(sorted(self._watch.active))) if self._watch.active else None
 
-    async def _look(self) -> frozenset[str]:
+    async def _look(self) -> dict[str, bool | None]:
         """On a thread of its own, since Python would wait at exit for a pool's thread that a sick adapter holds."""
-        found: Future[frozenset[str]] = Future()
+        found: Future[dict[str, bool | None]] = Future()
 
         def look() -> None:
             if found.set_running_or_notify_cancel():
-                found.set_result(active_ports(self._sysfs))
+                found.set_result(port_states(self._sysfs))
 
         threading.Thread(target=look, daemon=True).start()
         return await asyncio.wrap_future(found)

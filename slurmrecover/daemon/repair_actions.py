@@ -6,6 +6,7 @@ import math
 from collections.abc import Awaitable, Callable
 
 from slurmrecover.config import Config
+from slurmrecover.core.faults import UNKNOWN_GPU
 from slurmrecover.core.messages import Outcome, Result
 from slurmrecover.core.readings import Reading
 from slurmrecover.core.repair import drain_reason
@@ -62,7 +63,8 @@ class RepairActions:
         return Result(Outcome.DONE, occupants=await self._occupants.find())
 
     async def _inspect(self, incident: Incident) -> Result:
-        return Result(Outcome.DONE, reading=await self._read(incident) if incident.pci else Reading())
+        names_gpu = incident.pci not in (None, UNKNOWN_GPU)
+        return Result(Outcome.DONE, reading=await self._read(incident) if names_gpu else Reading())
 
     async def _read(self, incident: Incident) -> Reading:
         return await self._gpus.read_for_repair(_uuid(incident))

@@ -25,9 +25,7 @@ class Throttle:
         is_new = identity not in self._admitted
         self._admitted[identity] = at
         diagnosis = fault.diagnosis
-        if diagnosis.restart is not Restart.NONE or diagnosis.needs_repair:
-            return True
-        if is_new and (fault.escalation or fault.confirms is not None):
+        if diagnosis.restart is not Restart.NONE or diagnosis.needs_repair or fault.escalation or fault.confirms:
             return True
         self._allowance = min(_BURST, self._allowance + max(0.0, at - self._counted_at) * _PER_SECOND)
         self._counted_at = max(at, self._counted_at)

@@ -1,17 +1,20 @@
 """The states of the RDMA ports, of which older kernels log no change."""
 
-import contextlib
+import os
 from pathlib import Path
 
 _ACTIVE = ("4:", "5:")  # ACTIVE and ACTIVE_DEFER
 
 
-def active_ports(sysfs: Path) -> frozenset[str]:
-    """Such as mlx5_0/1. It asks each adapter's firmware, so it can block."""
-    active = set()
+def port_states(sysfs: Path) -> dict[str, bool | None]:
+    """Whether each port, such as mlx5_0/1, is up. It asks each adapter's firmware, so it can block."""
+    states: dict[str, bool | None] = {}
     for state in sysfs.glob("class/infiniband/*/ports/*/state"):
+        port = f"{state.parts[-4]}/{state.parts[-2]}"
         # A host's virtual functions come and go with their guests.
-        with contextlib.suppress(OSError):
-            if not (state.parents[2] / "device/physfn").exists() and state.read_text().startswith(_ACTIVE):
-                active.add(f"{state.parts[-4]}/{state.parts[-2]}")
-    return frozenset(active)
+        if not os.path.exists(state.parents[2] / "device/physfn"):
+            try:
+                states[port] = state.read_text().startswith(_ACTIVE)
+            except OSError:
+                states[port] = None
+    return states

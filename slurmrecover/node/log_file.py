@@ -49,7 +49,7 @@ class LogFile:
     def __init__(self, path: Path, place: Place | None) -> None:
         self.place = place  # behind the lines that were last yielded
         self.problem = "starting"
-        self.caught_up = False
+        self.caught_up = False  # else the lines were in the file before we opened it, or it was written anew
         self._path = path
         self._files: list[_Open] = []  # the rotated one first, to which the logger writes until it is told
 
@@ -82,6 +82,7 @@ class LogFile:
             inode = (await aiofiles.os.stat(self._path)).st_ino
             if not self._files or self._files[-1].place.inode != inode:
                 self._files.append(await _open(self._path))
+                self.caught_up = False
         except OSError as error:
             failure = error
         for each in self._files:
@@ -113,7 +114,7 @@ class LogFile:
         await log.file.seek(place.offset - known)
         data = await log.file.read(known + _CHUNK)
         if zlib.crc32(data[:known]) != place.check:
-            log.place = Place(place.inode, 0, 0)
+            log.place, self.caught_up = Place(place.inode, 0, 0), False
             return await self._read(log)
         # A line that fills the chunk is taken as it is.
         end = data.rfind(b"\n", known) + 1 or (len(data) if len(data) == known + _CHUNK else 0)

@@ -16,7 +16,7 @@ _UPTIME = r"\d{1,9}\.\d{3,9}"
 _ZONE = r"(?: ?(?:Z|[+-]\d\d:?\d\d)| (?:UTC|GMT|[A-Z]{1,3}[SD]?T)\b)?"
 _CLOCK = r"\d?\d:\d\d:\d\d(?:[.,]\d+)?"
 _LEVEL = r"(?:emerg(?:ency)?|alert|crit(?:ical)?|err(?:or)?|warn(?:ing)?|notice|info|debug)"
-_LEVELS = rf"(?:(?:(?:kern(?:el)?[.: ] ?)?(?i:{_LEVEL})|[\[<](?:kern\.)?(?i:{_LEVEL})[\]>]|<\d>|kern):? )*"
+_LEVELS = rf"(?:(?:(?:kern(?:el)?[.: ] ?)?(?i:{_LEVEL})|[\[<](?:kern\.)?(?i:{_LEVEL})[\]>]|<\d>|kern):? ){{0,3}}"
 _TAG = r"(?:(?:kernel|vmunix)(?:\[(?:0|-|)\])?(?:: ?| - - - ?| - )|\[kernel\] )"
 
 # dmesg -x, a raw /dev/kmsg record, and a priority as dmesg -r and syslog senders write it
@@ -40,8 +40,10 @@ _OTHER_PROGRAM = re.compile(rf"(?:{_HOST} )?{_LEVELS}[a-z(/][^\s:]*(?:: | \d+ - 
 _BARE_HOST = re.compile(rf"(?P<host>{_HOST}) ")
 _WRAPPING = re.compile(r"[>|#\"'`*+\u2502\ufeff\ufffd\0-\x1f\x7f-]+ ?| |\d+[:-] ?|\d+ ")
 _LINE_NUMBER = re.compile(r"\d+ (?=[^\W\d]+\.? \d+ |\d{4}-)")  # which would pass for part of the date
-_FILE = re.compile(r"(?:[^\s:]*/[^\s:]*|[^\s:]*(?:log|messages|dmesg|txt|out)(?:[.-][\w.-]*)?):(?:\d+:)? ?")
-_CONTEXT_FILE = re.compile(r"(?:\S*/\S*?|\S*?(?:log|messages|dmesg|txt)[\d.]*)-(?:\d+-)?(?=\[|\w{3} +\d|\d{4}-\d\d-)")
+_FILE = re.compile(r"(?=[^\s:]{1,400}:)(?=[^\s:]*/|[^\s:]*(?:log|messages|dmesg|txt|out)[.:-])[^\s:]+:(?:\d+:)? ?")
+_CONTEXT_FILE = re.compile(
+    r"(?=\S{0,400}?(?:/|log|messages|dmesg|txt))\S{1,400}?-(?:\d+-)?(?=\[|\w{3} +\d|\d{4}-\d\d-)"
+)
 _LABEL = re.compile(
     rf"(?!(?i:cpu|pid|comm|task|name|process):)(?P<host>{_HOST}):(?: |(?=[\[A-Z<]|\d{{4}}-))"
     rf"|\[(?P<bracketed>{_HOST})\]:? "
@@ -114,16 +116,17 @@ def _unescaped(message: str) -> str:
 
 
 class _Reader:
-    def __init__(self, line: str) -> None:
+    def __init__(self, line: str, host: str = "", is_inner: bool = False) -> None:
         self._line = line
+        self._is_inner = is_inner
         self._at = 0
-        self._host = ""
+        self._host = host
         self._layout = Layout()
 
     def read(self) -> Layout:
         layout = self._layout
         for _ in range(_MOST_PIECES):
-            if self._line.startswith('{"', self._at) and (entry := self._json()):
+            if not self._is_inner and self._line.startswith('{"', self._at) and (entry := self._json()):
                 return entry
             if self._take(_RECORD):
                 return self._message()
@@ -136,7 +139,7 @@ class _Reader:
             self._offer()
             if not any(self._take(piece) for piece in (_WRAPPING, _CONTEXT_FILE, _FILE, _LABEL)):
                 break
-        return self._quoted() or layout
+        return layout if self._is_inner else self._quoted() or layout
 
     def _after_mark(self) -> Layout:
         """From here on the line is the kernel's, and only further stamps and its tag may precede the message."""
@@ -197,16 +200,14 @@ class _Reader:
         program = fields.get("ident") or fields.get("programname") or fields.get("appname") or "kernel"
         if (text := next((each for each in texts if isinstance(each, str)), None)) is None or program != "kernel":
             return Layout()
-        layout, named = read_layout(text), fields.get("host") or fields.get("hostname")
-        layout.readings = [(host or (named if isinstance(named, str) else ""), each) for host, each in layout.readings]
-        return layout
+        host = fields.get("host") or fields.get("hostname")
+        return _Reader(" ".join(text.split()), host if isinstance(host, str) else "", is_inner=True).read()
 
     def _quoted(self) -> Layout | None:
         if not (found := _QUOTED.search(self._line)) or _NAMES_A_PROCESS.search(self._line, 0, found.end()):
             return None
-        inner = _Reader(self._line[found.end() :])
-        inner._host = host[1] if (host := _ANSIBLE_HOST.match(self._line)) else ""
-        layout = inner.read()
+        host = named[1] if (named := _ANSIBLE_HOST.match(self._line)) else ""
+        layout = _Reader(self._line[found.end() :], host, is_inner=True).read()
         # A message that merely holds such a quote comes first.
         layout.readings = [*self._layout.readings, *layout.readings]
         return layout

@@ -165,8 +165,8 @@ named:
       - "EDAC MC{number}: UE {page|row|- no information}"
       - "{mce: |}Uncorrected hardware memory error in user-access"
       - "{mce: |}Memory error not recovered"
-      - "{hardware}Error {number}, type: {recoverable|fatal}{then}{hardware}section{_| }type: memory error"
-      - "{hardware}error_type: {number}, {multi-bit ECC|multi-symbol chipkill ECC|scrub uncorrected error}"
+      - "{ghes}Error {number}, type: {recoverable|fatal}{then}{ghes}section{_| }type: memory error"
+      - "{ghes}error_type: {number}, {multi-bit ECC|multi-symbol chipkill ECC|scrub uncorrected error}"
   memory-not-isolated:
     <<: *memory
     explanation: the kernel could not take a corrupt page out of use
@@ -201,6 +201,7 @@ named:
       - "EDAC {word} MC{number}: HANDLING MCE MEMORY ERROR"
       - "EDAC MC{number}: {number} UE "
       - "{hardware}section{_| }type: memory error"
+      - "{hardware}error_type: {number}, multi-{bit|symbol chipkill} ECC"
       - "{hardware}{...}DRAM ECC error"
 
   # Machine checks
@@ -212,9 +213,7 @@ named:
     match:
       - "{hardware?}CPU {number}: Machine Check Exception"
       - "{hardware}Machine check: {Processor context corrupt|Action required|Data load in unrecoverable|Uncorrected}"
-      - "{hardware}Uncorrected, software {containable|restartable} error"
-      - "{hardware}System Fatal error"
-      - "{hardware}Error {number}, type: fatal{then}{hardware}section_type: {general|IA32/X64|ARM} processor error"
+      - "{ghes}Error {number}, type: fatal{then}{ghes}section_type: {general|IA32/X64|ARM} processor error"
       - "Kernel panic - not syncing: {Fatal|Fatal local|Local fatal} {machine check|Machine check}"
       - "Kernel panic - not syncing: Timeout: Not all CPUs entered broadcast exception handler"
       - "SError Interrupt on CPU{number}, code "
@@ -224,7 +223,9 @@ named:
     severity: error
     match:
       - "{hardware?}CPU {number}: Machine Check: {number} Bank {number}: {a|b|e|f}"
-      - "{hardware}Error {number}, type: recoverable{then}{hardware}section_type: {general|IA32/X64|ARM} processor error"
+      - "{hardware}Uncorrected, software {containable|restartable} error"
+      - "{hardware}System Fatal error"
+      - "{hardware}Error {number}, type: {recoverable|fatal}{then}{hardware}section_type: {general|IA32/X64|ARM} processor error"
       - "{hardware}Deferred error, no action required"
   mce-corrected:
     <<: *mce

@@ -21,6 +21,7 @@ _PLACEHOLDERS = {
     # What a subsystem puts before each of its messages
     "device": rf"(?:\S+ )?{_PCI}: +",
     "hardware": r"(?:mce: )?(?:\{\d+\})?\[Hardware Error\]: +",
+    "ghes": r"\{\d+\}\[Hardware Error\]: +",  # without the number, firmware tells of the previous boot
     "amdgpu": rf"(?=amdgpu|\[drm)(?:amdgpu {_PCI}: +)?(?:amdgpu: +)?(?:\[drm(?::\S+(?: \[amdgpu\])?)?\] )?"
     r"(?:\*ERROR\* )?(?:\{\d+\} ?)?",
     "socket": r"socket: \d+, die: \d+,? ",

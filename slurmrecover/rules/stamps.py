@@ -25,9 +25,24 @@ def epoch(stamp: str, now: float) -> float | None:
     return None
 
 
+def gap(earlier: str, later: str) -> float | None:
+    """The seconds between two stamps of one log. They are right when they are few."""
+    before, after = position(earlier), position(later)
+    if before is None or after is None:
+        return None
+    if _ISO.search(later) is None and _day_of_month(later) == 1 and _day_of_month(earlier) >= 28:
+        return _DAY + after % _DAY - before % _DAY
+    return after - before
+
+
+def _day_of_month(stamp: str) -> int:
+    clock = _CLOCK.search(stamp)
+    return (_days(stamp[: clock.start()]) - 1) % 31 + 1 if clock else 0
+
+
 @lru_cache(maxsize=64)
 def position(stamp: str) -> float | None:
-    """Seconds on some scale, in any language: a small difference between two stamps of one log is right."""
+    """Seconds on some scale, in any language."""
     if re.fullmatch(r"\d{9,11}\.\d+", stamp):
         return float(stamp)
     if (moment := _iso(stamp)) is not None or not (clock := _CLOCK.search(stamp)):

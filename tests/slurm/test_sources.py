@@ -179,6 +179,27 @@ def test_where_the_kernel_log_is_closed_a_syslog_file_is_followed(make_cluster):
     cluster.wait_for_run(job, 1)
     assert {event.text[:6] for event in faults(cluster)} - {"remap-"} == {"Xid 63", "Xid 94"}
 
+    rewritten = syslog.with_suffix(".new")
+    rewritten.write_text(f"2001-01-01T00:00:00+00:00 n1 kernel: {lost}\n{syslog.read_text()}")
+    rewritten.replace(syslog)
+    cluster.fault("n1", 0, ["Machine check events logged"])
+    cluster.wait_for_event("mce-logged")
+    assert sorted(event.text[:6] for event in faults(cluster) if "Xid" in event.text) == ["Xid 63", "Xid 94"]
+
+
+def test_advice_that_stood_before_the_daemon_started_restarts_no_job(make_cluster):
+    cluster = make_cluster(nodes=1)
+    cluster.stop_daemon()
+    advice = "NVRM: Xid (PCI:0000:00:00): 154, GPU recovery action changed from 0x0 (None) to 0x3 (Drain P2P)"
+    cluster.fault("n1", 0, [advice], logged=False)
+    job = cluster.start()
+
+    cluster.restart_daemon()
+
+    cluster.wait_for_event("advice-drain-peers")
+    cluster.wait_until_settled()
+    assert [event.text for event in cluster.events() if event.job == int(job)] == []
+
 
 def test_a_job_from_before_the_daemon_is_known_to_it(make_cluster):
     cluster = make_cluster(nodes=1, shards=2)

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from node import GPUS, HEALTHY, RULES, Node
 
 from slurmrecover.core.faults import Remedy
-from slurmrecover.core.messages import JobEnded, Note
+from slurmrecover.core.messages import FaultSeen, JobEnded, Note, Outcome
 from slurmrecover.core.ports import PortWatch
 from slurmrecover.core.readings import Reading, findings, nvlink_domain
 from slurmrecover.core.state import RepairPhase
@@ -144,16 +144,85 @@ def test_a_lost_port_hits_jobs_that_span_nodes_and_the_node_waits_for_its_link_a
     assert node.said("its link has stayed up") and RepairPhase.RESETTING not in node.phases()
 
 
-@pytest.mark.parametrize(("rule", "returns"), [("memory-uncorrected", True), ("nvme-dead", False)])
-def test_a_reboot_returns_only_a_node_that_waited_for_one(rule, returns):
+@pytest.mark.parametrize(
+    ("rule", "returns"),
+    [("memory-uncorrected", True), ("nvme-dead", False), ("gpu-unpowered", False), ("gpu-unpowered", "swapped")],
+)
+def test_a_reboot_returns_only_a_node_that_waited_for_one_or_has_a_new_gpu(rule, returns):
     node = Node()
-    node.see(RULES.named(rule))
+    node.see(RULES.named(rule, GPUS[0].pci if rule.startswith("gpu") else None))
     node.run()
     node.boot, node.now = "next", 20.0
+    if returns == "swapped":
+        node.gpus = (replace(GPUS[0], uuid="new"), GPUS[1])
     node.restart()
     node.run()
 
-    assert (RepairPhase.RESUMING in node.phases()) == returns
+    assert (RepairPhase.RESUMING in node.phases()) == bool(returns)
+
+
+@pytest.mark.parametrize("when", [RepairPhase.AWAITING_LINK, RepairPhase.VERIFYING, RepairPhase.RESUMING, None])
+def test_the_node_waits_for_a_second_port_whenever_that_is_lost(when):
+    node = Node()
+    node.see(RULES.named("port-lost", part="mlx5_0/1"))
+    down_since = node.now
+    node.run(until=when)
+
+    node.feed(FaultSeen(replace(RULES.named("port-lost", part="mlx5_1/1"), at=down_since)))
+
+    node.run(until=RepairPhase.AWAITING_LINK)
+    [waiting] = [each.incident for each in node.under_way.values()]
+    assert "mlx5_1/1" in waiting.ports and waiting.id == only_incident(node).id
+
+
+def test_a_job_that_shared_the_gpu_is_not_taken_for_the_victim_once_that_has_left():
+    node = Node()
+    node.add_job(8, {0})
+    node.fault(94)
+    node.fail(8)
+    node.run()
+    node.feed(JobEnded(8))
+    node.others.clear()
+
+    node.see(ADVICE.format(4))
+
+    assert node.requeued() == {8}
+
+
+def test_a_job_that_has_long_outlived_a_contained_error_is_left_alone():
+    node = Node()
+    happened, node.now = node.now + 1, node.now + 3000
+
+    node.feed(FaultSeen(replace(RULES.xid(94, GPUS[0].pci), at=happened, wall=1e9)))
+
+    assert node.requeued() == set()
+
+
+@pytest.mark.parametrize("fault", [RULES.named("nvme-dead"), RULES.xid(79, GPUS[0].pci)], ids=["disk", "gpu"])
+@pytest.mark.parametrize(("seconds", "kept"), [(1, True), (100, False)])
+def test_a_prolog_just_after_the_drain_does_not_end_the_incident(fault, seconds, kept):
+    node = Node()
+    node.now += 1000
+    node.feed(FaultSeen(replace(fault, at=101.0)))
+    node.run()
+    node.now += seconds
+
+    node.add_job(8, {0})
+
+    assert bool(node.state.incidents) == kept
+
+
+@pytest.mark.parametrize("then", ["a graver fault", "a new job meets the same"])
+def test_after_an_admin_has_overruled_a_repair_it_is_taken_up_again(then):
+    node = Node()
+    node.fault(95)
+    node.run(outcomes={RepairPhase.RESETTING: Outcome.FOREIGN})
+    node.fault(95)
+    assert node.phases().count(RepairPhase.DRAINING) == 1
+
+    node.fault(79) if then == "a graver fault" else (node.add_job(8, {0}), node.fault(95))
+
+    assert node.phases().count(RepairPhase.DRAINING) == 2
 
 
 @pytest.mark.parametrize(("port", "restarted"), [("0000:00:01.1", {7}), ("0000:00:01.2", set()), ("0000:01:00.0", {8})])

@@ -104,6 +104,13 @@ def test_a_ghes_section_takes_the_severity_of_its_own_block(kinds, name):
     assert fault.name == f"memory-{name}"
 
 
+@pytest.mark.parametrize(("section", "kind"), [("memory error", "host-memory"), ("general processor error", "mce")])
+def test_what_firmware_tells_of_the_previous_boot_is_only_recorded(section, kind):
+    fault = RULES.read(f"[Hardware Error]:   section_type: {section}", ["[Hardware Error]:  Error 0, type: fatal"])
+
+    assert (fault.kind, fault.diagnosis.remedy) == (kind, Remedy.NONE)
+
+
 def test_only_the_kernels_own_word_on_a_killed_process_gives_a_pid():
     killed = "Memory failure: 0x1: Sending SIGBUS to a:1 due to :77 due to hardware memory corruption"
 

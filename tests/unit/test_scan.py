@@ -253,6 +253,35 @@ def test_what_a_program_wrote_into_the_kernels_log_is_shown_and_not_acted_on(log
     assert "A program wrote 1 fault" in scan(log).stdout
 
 
+def test_a_file_name_with_a_newline_forges_no_lost_gpu():
+    crash = "[91234.100200] a.out[42]: segfault at 0 ip 1 sp 2 error 4 in x"
+
+    assert faults(f"{crash}\n{' ' * 15}{MESSAGES['gpu-lost'][0]}[400000+1000]") == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["Jan  1 00:00:00 n1 " + "kern info " * 800, "/" * 8000, "x " + ('["' * 15 + "[<aaaaaaa:00 2020]") * 160],
+    ids=["levels", "slashes", "quotes"],
+)
+def test_a_line_that_can_be_read_in_very_many_ways_ends(line):
+    assert faults(f"{line} X kernel Xid\n" * 20) == []
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "incidents"),
+    [
+        ("Jan  1 10:00:00 n1 kernel: [100.000000]", "Jan  9 10:00:00 n1 kernel: [101.000000]", 2),
+        ("Apr 30 23:59:59 n1 kernel:", "May  1 00:00:01 n1 kernel:", 1),
+        ("дек 31 23:59:59 n1 kernel:", "янв 01 00:00:01 n1 kernel:", 1),
+        ("kwi 03 10:00:00 n1 kernel:", "maj 03 10:00:01 n1 kernel:", 2),
+        ("[5000.000000]", "[30.000000]", 2),
+    ],
+)
+def test_times_part_incidents_in_any_calendar(first, second, incidents):
+    assert faults(f"{first} {xid(13)}\n{second} {xid(43)}")[1]["incidents"] == [incidents]
+
+
 def test_log_text_cannot_drive_the_terminal():
     drive = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e\x08"
     log = journal(f"nfs: server a{drive} not responding".replace(";", ""), _HOSTNAME=drive) + "\n"
@@ -343,6 +372,9 @@ def test_a_long_line_is_cut_with_a_warning_and_the_next_is_read(length):
         "Mar  3 02:14:07 gpu17 sshd[9]: Accepted publickey\n",
         "[2026-03-03T02:14:07.100] slurmd started\n",
         "a,b\n1,2\n",
+        "[12:00:01] epoch 1\n",
+        "[2026-03-03 02:14:07] ok\n",
+        "apt[3]: installing kernel: 6.1\n",
     ],
 )
 def test_a_file_without_kernel_lines_says_so(log):

@@ -53,11 +53,12 @@ class Host:
 
     def advance(self, layout: Layout) -> None:
         last, gap = self._last, layout.delta or 0.0
+        by_date = stamps.gap(last.stamp, layout.stamp) if layout.stamp != last.stamp else None
         if layout.uptime is not None and last.uptime is not None:
             gap = layout.uptime - last.uptime
-        elif layout.stamp and last.stamp and layout.stamp != last.stamp:
-            before, after = stamps.position(last.stamp), stamps.position(layout.stamp)
-            gap = 0.0 if before is None or after is None else after - before
+        # The uptime is finer, but says nothing across a reboot that the log does not show.
+        if by_date is not None and (None in (layout.uptime, last.uptime) or by_date - gap > _DISORDER_SECONDS):
+            gap = by_date
         self.now += gap if gap >= 0 else 0.0 if gap > -_DISORDER_SECONDS else _LONG_SECONDS
         if layout.stamp or layout.uptime is not None:
             self._last = layout

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
@@ -11,11 +12,13 @@ from slurmrecover.rules.layouts import Layout, from_journal, read_layout
 
 # journald writes a message that is not printable text as a list of numbers. An Xid is found in any spacing.
 _OWN_KEYWORDS = ("Xid", '"MESSAGE":[', '"MESSAGE" : [')
-_KERNELS_LINE = re.compile(
-    rb'kernel(?::|"| - -|\r?\n|\[)|\[ *\+?\d+\.\d{3,9}[\] ]|:\d\d(?: \d{4})?\] |,\d+,[-c+][,;]|kern *:|,\d{6}[+-]\d\d'
-    rb"| [0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.\d[: ]|NVRM:"
+# Marks that suggest a kernel's line, if its layout agrees, and texts that need no layout.
+_KERNELS_MARK = re.compile(
+    rb"kernel(?::| - |\[|\])|\[ *\+?\d+\.\d{6}[\] ]|\d \d\d:\d\d(?::\d\d \d{4})?(?<!\d\d:\d\d:\d\d)(?:\]| <)"
+    rb"|,\d+,[-c+][,;]|kern *:|,\d{6}[+-]\d\d"
 )
-_SAMPLED_BYTES = 1 << 15
+_KERNELS_TEXT = re.compile(rb'_TRANSPORT(?:=|" ?: ?")kernel|\w [0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.\d: |NVRM: ')
+_SAMPLED_BYTES, _SAMPLED_LINES = 1 << 15, 20
 _JOURNAL_FIELD = re.compile(r'\s*(?:"([A-Z_0-9]+)" ?: "?(.*?)"?,?|([A-Z_][A-Z_0-9]*)=(.*?))\s*')
 _REPORT_MARKS = (b"NVIDIA bug report log file", b"Scanning kernel log files")
 _REPORT_SECTION = re.compile(rb"^ *(?:/var/log/\S+|journalctl[^\n:]*|dmesg):\r?$", re.MULTILINE)
@@ -29,7 +32,6 @@ class Line:
     number: int
     text: str
     layout: Layout
-    continues: bool = False  # it is a later line of a message, and so could be text that the first one quotes
 
 
 class LineFinder:
@@ -49,8 +51,7 @@ class LineFinder:
         for block in files.blocks(name, advance, self._note_cut):
             if not tail:
                 self.is_report = any(mark in block for mark in _REPORT_MARKS)
-            if not self.saw_kernel:
-                self.saw_kernel = b" kernel: " in block or bool(_KERNELS_LINE.search(block, 0, _SAMPLED_BYTES))
+            self.saw_kernel = self.saw_kernel or _has_kernel_line(block)
             end = counted = 0
             for _, hit, _ in self._finder.find_matches_as_indexes(block):
                 if hit < end:
@@ -66,6 +67,14 @@ class LineFinder:
 
     def _note_cut(self, place: int) -> None:
         self.cut = [self.cut[0] + 1, self.cut[1]] if self.cut else [1, self.lines + place + 1]
+
+
+def _has_kernel_line(block: bytes) -> bool:
+    marks = [found.start() for found in islice(_KERNELS_MARK.finditer(block, 0, _SAMPLED_BYTES), _SAMPLED_LINES)]
+    marks += [mark for mark in (block.find(b" kernel: "), block.rfind(b" kernel: ")) if mark >= 0]
+    lines = (block[block.rfind(b"\n", 0, mark) + 1 : block.index(b"\n", mark)] for mark in marks)
+    is_marked = any(read_layout(line.decode(errors="replace")).marked for line in lines)
+    return is_marked or bool(_KERNELS_TEXT.search(block, 0, _SAMPLED_BYTES))
 
 
 def _count_lines(text: bytes) -> int:
@@ -84,15 +93,18 @@ def _line(number: int, tail: bytes, block: bytes, start: int, end: int) -> Line:
         later = block[start : end + _CONTEXT_BYTES].decode(errors="replace").split("\n")
         return Line(number, text, from_journal(_fields(later, earlier())))
     indent = len(text) - len(bare)
-    if indent >= _NARROWEST_STAMP and (stamp := _stamp_above(earlier(), indent)):
-        return Line(number, text, read_layout(stamp + bare), continues=True)
+    if indent >= _NARROWEST_STAMP and (first := _first_line(earlier(), indent)):
+        # A later line of another's message could be a name that it quotes.
+        is_drivers = first.startswith("NVRM: ", indent) and "Xid" not in first
+        return Line(number, text, read_layout(first[:indent] + bare) if is_drivers else Layout())
     return Line(number, text, read_layout(text))
 
 
-def _stamp_above(earlier: list[str], indent: int) -> str | None:
+def _first_line(earlier: list[str], indent: int) -> str | None:
     """dmesg and journalctl indent a message's later lines to where its first one begins."""
-    stamp = next((line[:indent] for line in earlier if line[:indent].strip()), "")
-    return stamp if stamp.endswith(("] ", ": ")) or stamp[-7:-6] in ("+", "-") else None
+    line = next((line for line in earlier if line[:indent].strip()), "")
+    stamp = line[:indent]
+    return line if stamp.endswith(("] ", ": ")) or stamp[-7:-6] in ("+", "-") else None
 
 
 def _fields(later: list[str], earlier: list[str]) -> dict[str, str]:

@@ -97,8 +97,6 @@ class Scanner:
                 break
         else:
             host_name, message = self._likeliest(line)
-        if line.continues and fault and fault.kind not in ("gpu-lost", "gpu-init"):
-            return None
         machine = self._host(host_name or self._fallback_host)
         self._fallback_host = machine.name if self._finder.is_report else self._fallback_host
         self._finder.saw_kernel |= bool(fault)
