@@ -54,7 +54,7 @@ def scan(names: tuple[str, ...], config_file: Path | None, as_json: bool) -> Non
                 _warn(f"{name} has no kernel lines.")
     show(scanner.end())
     if scanner.kernel_logs and not as_json:
-        click.echo("\n".join(summary.text(scanner.lines)))
+        click.echo("\n".join(summary.text(scanner.lines, scanner.left_out)))
     elif not scanner.kernel_logs and (scanner.lines or not failures):
         click.echo(
             f"No kernel lines were found in {scanner.lines:,} lines, so this says nothing about the hardware. "

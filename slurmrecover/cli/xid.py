@@ -11,7 +11,7 @@ _FIRST_SXID = 10_000
 
 
 @click.command()
-@click.argument("code", type=click.IntRange(0, 999_999))
+@click.argument("code", type=int)
 @config_option
 @json_option
 def xid(code: int, config_file: Path | None, as_json: bool) -> None:

@@ -138,7 +138,7 @@ def begin(
         remarks=options.problems,
     )
     state.recoveries[recovery.key] = recovery
-    held = f"Job {record.target} was using {recovery.place}"
+    held = f"Job {record.target} {'was using' if cause.gpu else 'is hit by the fault of'} {recovery.place}"
     if refusal := _refusal(state.policy, recovery):
         yield from enter(state, recovery, Phase.FINISHING, f"{held} but is not restarted: {refusal}.", now)
     else:

@@ -21,7 +21,7 @@ _STAYS_OUT = "The node stays out of service: {verdict}."
 # fmt: off
 TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
     Phase.DRAINING: {
-        Outcome.DONE:      (Phase.SURVEYING, "Drained the node, so that no new job lands on {gpu}."),
+        Outcome.DONE:      (Phase.SURVEYING, "Drained the node, so that no new job lands on {target}."),
         Outcome.ALREADY:   (Phase.SURVEYING, "The node is drained already."),
         Outcome.FOREIGN:   (Phase.SURVEYING, "Someone else has taken the node out, and their reason stays."),
         Outcome.WITHHELD:  (Phase.SURVEYING, "Would have drained the node, but {detail}."),
@@ -155,7 +155,8 @@ def advance(state: NodeState, incident: Incident, result: Result, now: float) ->
     if phase is Phase.WITHHELD:
         incident.withheld_in = Phase.DRAINING if incident.phase is Phase.SURVEYING else incident.phase
     words = {"gpu": incident.place, "remedy": _AWAITED.get(incident.remedy), "verdict": incident.verdict}
-    yield from enter(incident, phase, sentence.format(detail=detail, **words))
+    target = incident.place if incident.pci else "it"
+    yield from enter(incident, phase, sentence.format(detail=detail, target=target, **words))
 
 
 def _judge(state: NodeState, incident: Incident, result: Result, now: float) -> tuple[Outcome, str]:

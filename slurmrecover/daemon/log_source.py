@@ -14,8 +14,9 @@ from slurmrecover.daemon.journal import Cursor
 from slurmrecover.node.kernel_log import KernelLog
 from slurmrecover.node.log_file import LogFile
 from slurmrecover.rules import stamps
-from slurmrecover.rules.book import IGNORED, LOOK_BACK, Rulebook
+from slurmrecover.rules.book import LOOK_BACK, Rulebook
 from slurmrecover.rules.layouts import read_layout
+from slurmrecover.rules.table import IGNORED
 
 _SLICE_SECONDS = 0.002  # in a flood, each step of a drain waits this long
 _CATCH_UP_SECONDS = 0.1

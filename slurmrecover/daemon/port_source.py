@@ -27,6 +27,7 @@ class PortSource:
         self._looked_at = time.monotonic()
         self._looked = Bell()
         self._unreadable: list[str] = []
+        self._known: set[str] = set()
 
     async def run(self) -> None:
         while True:
@@ -36,6 +37,7 @@ class PortSource:
             now = self._looked_at = time.monotonic()
             for port in (active | self._watch.active).difference(self._unreadable):
                 self._watch.see(port, port in active, now)
+            self._known |= self._watch.active
             self._active_since = {port: self._active_since.get(port, now) for port in active}
             for port, since in self._watch.lost(now).items():
                 self._on_loss(port, since)
@@ -44,6 +46,7 @@ class PortSource:
 
     async def steady(self, ports: Sequence[str]) -> None:
         """Returns once these ports have been up for long enough."""
+        self._known.update(ports)
         while not all(self._looked_at - self._active_since.get(port, float("inf")) >= self._settle for port in ports):
             await self._looked.wait(_BLIND_SECONDS)
 
@@ -52,7 +55,8 @@ class PortSource:
             return wire.Source("ports", False, f"an adapter has not given its state for {silent:.0f} s")
         if self._unreadable:
             return wire.Source("ports", False, f"the state of {', '.join(self._unreadable)} cannot be read")
-        return wire.Source("ports", True, ", ".join(sorted(self._watch.active))) if self._watch.active else None
+        ports = [port + " (down)" * (port not in self._watch.active) for port in sorted(self._known)]
+        return wire.Source("ports", True, ", ".join(ports)) if ports else None
 
     async def _look(self) -> dict[str, bool | None]:
         """On a thread of its own, since Python would wait at exit for a pool's thread that a sick adapter holds."""

@@ -128,7 +128,8 @@ class RecoveryActions:
     async def _place(self, action: RecoveryAction) -> Result:
         recovery = action.recovery
         cluster = await self._slurm.capacity(recovery.record.partition)
-        return Result(_ROOM[find_room(cluster, recovery.node, recovery.allocation)])
+        needs = replace(recovery.allocation, excluded=tuple(_owners_exclusions(recovery)))
+        return Result(_ROOM[find_room(cluster, recovery.node, needs)])
 
     async def _await_room(self, action: RecoveryAction) -> Result:
         async for job in self._watch(action.recovery, self._settings.hold_limit):

@@ -7,13 +7,12 @@ from collections.abc import Iterable
 from ahocorasick_rs import AhoCorasick
 
 from slurmrecover.config import Rules
-from slurmrecover.core.faults import UNKNOWN_GPU, Diagnosis, Fault, Scope
+from slurmrecover.core.faults import UNKNOWN_GPU, Fault, Scope
 from slurmrecover.rules import nvidia, table
 from slurmrecover.rules.patterns import Pattern, normal_address
-from slurmrecover.rules.table import Entry
+from slurmrecover.rules.table import IGNORED, Entry
 
-LOOK_BACK = 4  # how many earlier messages a rule can refer to
-IGNORED = Fault("", "", Diagnosis("a rule says that this is no fault"))
+LOOK_BACK = 6  # how many earlier messages a rule can refer to
 BOOT_SECONDS = 300.0
 _GPU_KINDS = ("gpu-lost", "gpu-init", "amdgpu")
 
@@ -47,7 +46,8 @@ class Rulebook:
         return nvidia.read_line(self.table, message) if nvidia.KEYWORD in message else None
 
     def xid(self, code: int, pci: str, instance: int | None = None) -> Fault | None:
-        return nvidia.xid_fault(self.table, code, pci, instance, line="")
+        fault = nvidia.xid_fault(self.table, code, pci, instance, line="")
+        return None if fault is IGNORED else fault
 
     def named(self, name: str, pci: str | None = None, part: str = "") -> Fault | None:
         """For what NVML or sysfs shows. None if the site ignores it."""

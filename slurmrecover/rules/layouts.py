@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 _HOST = r"[\w][\w.@-]{0,252}"
-_UPTIME = r"\d{1,9}\.\d{3,9}"
+_UPTIME = r"\d{1,9}\.\d{1,9}"
 _ZONE = r"(?: ?(?:Z|[+-]\d\d:?\d\d)| (?:UTC|GMT|[A-Z]{1,3}[SD]?T)\b)?"
 _CLOCK = r"\d?\d:\d\d:\d\d(?:[.,]\d+)?"
 _LEVEL = r"(?:emerg(?:ency)?|alert|crit(?:ical)?|err(?:or)?|warn(?:ing)?|notice|info|debug)"
@@ -35,12 +35,14 @@ _DATE = re.compile(
     r"|\d{9,11}\.\d{3,6}):?(?: -| \|)? "
 )
 _KERNEL = re.compile(rf"(?:(?!kernel\b)(?P<host>{_HOST}) )?{_TAG} ?")
-_DATED_KERNEL = re.compile(rf"{_LEVELS}(?:(?!kernel\b)(?P<host>{_HOST}) {_LEVELS})?{_TAG} ?")
+_DATED_KERNEL = re.compile(rf"{_LEVELS}(?:(?!kernel\b)(?P<host>{_HOST})(?:/{_HOST})? {_LEVELS})?{_TAG} ?")
 _OTHER_PROGRAM = re.compile(rf"(?:{_HOST} )?{_LEVELS}[a-z(/][^\s:]*(?:: | \d+ - )")
 _BARE_HOST = re.compile(rf"(?P<host>{_HOST}) ")
 _WRAPPING = re.compile(r"[>|#\"'`*+\u2502\ufeff\ufffd\0-\x1f\x7f-]+ ?| |\d+[:-] ?|\d+ ")
 _LINE_NUMBER = re.compile(r"\d+ (?=[^\W\d]+\.? \d+ |\d{4}-)")  # which would pass for part of the date
-_FILE = re.compile(r"(?=[^\s:]{1,400}:)(?=[^\s:]*/|[^\s:]*(?:log|messages|dmesg|txt|out)[.:-])[^\s:]+:(?:\d+:)? ?")
+_FILE = re.compile(
+    r"(?=[^\s:]{1,400}:)(?=[^\s:]*/|[^\s:]*(?:log|messages|dmesg|txt|out)[.:-])(?P<file>[^\s:]+):(?:\d+:)? ?"
+)
 _CONTEXT_FILE = re.compile(
     r"(?=\S{0,400}?(?:/|log|messages|dmesg|txt))\S{1,400}?-(?:\d+-)?(?=\[|\w{3} +\d|\d{4}-\d\d-)"
 )
@@ -74,6 +76,7 @@ class Layout:
     uptime: float | None = None
     delta: float | None = None  # seconds since the line before
     boot: str = ""
+    file: str = ""  # as grep names it
     marked: bool = False  # a tag or stamp says that this is the kernel's log
     from_user_space: bool = False  # a program wrote it into that log
 
@@ -87,6 +90,16 @@ def read_layout(line: str) -> Layout:
         uptime = float(usual["uptime"]) if usual["uptime"] else None
         return Layout([(usual["host"], _unescaped(line[usual.end() :]))], usual["stamp"], uptime, marked=True)
     return _Reader(line).read()
+
+
+def from_fields(fields: dict[str, str]) -> Layout:
+    """An entry of journalctl's, or of dmesg --json."""
+    if "msg" not in fields:
+        return from_journal(fields)
+    priority = fields.get("pri", "")
+    layout = Layout([("", fields["msg"])], marked=True, from_user_space=priority.isdecimal() and int(priority[:4]) > 7)
+    layout.uptime = float(time[0]) if (time := re.search(_UPTIME, fields.get("time", ""))) else None
+    return layout
 
 
 def from_journal(fields: dict[str, Any]) -> Layout:
@@ -178,8 +191,10 @@ class _Reader:
         layout, fields = self._layout, found.groupdict()
         host = fields.get("host") or fields.get("bracketed")
         # A line's own host counts for more than the machine that pdsh fetched it from.
-        if host and not (piece is _LABEL and (self._host or _NO_HOSTS.fullmatch(host))):
+        is_weak = piece is _LABEL or (host or "").startswith("localhost")
+        if host and not (is_weak and (self._host or _NO_HOSTS.fullmatch(host))):
             self._host = host
+        layout.file = fields.get("file") or layout.file
         layout.stamp = fields.get("stamp") or layout.stamp
         if fields.get("uptime") or fields.get("micros"):
             layout.uptime = float(fields["uptime"]) if fields.get("uptime") else int(fields["micros"]) / 1e6

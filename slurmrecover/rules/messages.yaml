@@ -34,6 +34,7 @@ named:
       - "NVRM: The NVIDIA GPU {pci}{...}fallen off the bus"
       - "NVRM: The NVIDIA GPU {pci}{then}NVRM: {installed in this system has |}fallen off the bus"
       - "NVRM: {installed in this system has |GPU has |}fallen off the bus"
+      - "nvidia {pci}: not ready {number}ms after {...}; giving up"
   gpu-init:
     kind: gpu-init
     explanation: the driver could not initialise the GPU
@@ -54,9 +55,9 @@ named:
     match: "NVRM: GPU {pci}: GPU does not have the necessary power cables"
   gpu-unmapped:
     kind: gpu-init
-    explanation: the firmware gave the GPU no address space
+    explanation: the firmware gave one of the GPU's regions no address space
     scope: gpu
-    action: reboot
+    severity: error
     match:
       - "NVRM: This PCI I/O region assigned to your NVIDIA device is invalid:{...}(PCI:{pci})"
       - "NVRM: BAR{number} is 0M @ 0x0 (PCI:{pci})"
@@ -85,6 +86,16 @@ named:
       - "{amdgpu}device lost from bus"
       - "{amdgpu}Fatal error during GPU init"
       - "{amdgpu}amdgpu_device_ip_{late_|}init failed"
+  amdgpu-corrected:
+    <<: *amdgpu
+    explanation: a hardware error that was corrected, put off or counted earlier
+    match:
+      - "{amdgpu}{socket?}{number} {new |}correctable hardware error"
+      - "{amdgpu}{socket?}{number} {new |}deferred hardware error"
+      - "{amdgpu}{socket?}{number} uncorrectable hardware errors detected in total"
+      - "{amdgpu}Poison is created"
+      - "{amdgpu}[Hardware Error]: "
+      - "{hardware}Accelerator Check Architecture events logged"
   amdgpu-uncorrected:
     <<: *amdgpu
     explanation: an uncorrectable hardware error
@@ -95,15 +106,8 @@ named:
       - "{amdgpu}uncorrectable hardware error"
       - "{amdgpu}Uncorrectable error detected in UMC"
       - "{amdgpu}GPU reset for {word} RAS poison consumption"
-  amdgpu-corrected:
-    <<: *amdgpu
-    explanation: a hardware error that the GPU corrected or put off
-    match:
-      - "{amdgpu}{socket?}{number} {new |}correctable hardware error"
-      - "{amdgpu}{socket?}{number} {new |}deferred hardware error"
-      - "{amdgpu}Poison is created"
-      - "{amdgpu}[Hardware Error]: "
-      - "{hardware}Accelerator Check Architecture events logged"
+      - "{amdgpu}RAS poison consumption"
+      - "{amdgpu}Poison is consumed"
   amdgpu-overheated:
     <<: *amdgpu
     explanation: the GPU is too hot
@@ -122,6 +126,9 @@ named:
       - "{amdgpu}ring {word} timeout, {signaled|last signaled|but soft}"
       - "{amdgpu}Ring {word} reset failed"
       - "{amdgpu}qcm fence wait loop timeout expired"
+      - "{amdgpu}ring {word} test failed (-"
+      - "{amdgpu}Queue preemption failed"
+      - "{amdgpu}SMU: response:0xFFFFFFFF"
       - "{amdgpu}MES failed to respond"
       - "{amdgpu}MES might be in unrecoverable state"
   amdgpu-reset:
@@ -140,7 +147,7 @@ named:
     scope: process
     culprit: user
     match:
-      - "{amdgpu}[{word}] {retry |no-retry |}page fault (src_id:"
+      - "{amdgpu}[{word}] {retry |no-retry |VMC |}page fault (src_id:"
       - "{amdgpu}GPU fault detected: "
 
   # Host memory
@@ -160,13 +167,12 @@ named:
     action: reboot
     restart: failed
     match:
-      - "EDAC MC{number}: {number} UE {...}on {part} ({...}page:0x"
-      - "EDAC MC{number}: {number} UE {...}page:0x{number} offset:0x"
+      - "EDAC MC{number}: {count} UE {...}on {part} ({...}page:0x"
+      - "EDAC MC{number}: {count} UE {...}page:0x{number} offset:0x"
       - "EDAC MC{number}: UE {page|row|- no information}"
       - "{mce: |}Uncorrected hardware memory error in user-access"
       - "{mce: |}Memory error not recovered"
-      - "{ghes}Error {number}, type: {recoverable|fatal}{then}{ghes}section{_| }type: memory error"
-      - "{ghes}error_type: {number}, {multi-bit ECC|multi-symbol chipkill ECC|scrub uncorrected error}"
+      - "{ghes}event severity: {recoverable|fatal}{then}{ghes}section{_| }type: memory error"
   memory-not-isolated:
     <<: *memory
     explanation: the kernel could not take a corrupt page out of use
@@ -174,7 +180,7 @@ named:
     action: reboot
     restart: failed
     symptom: true
-    match: "{Memory failure:|MCE} {number}: recovery action for {...}: Failed"
+    match: "{Memory failure:|MCE} {number}: recovery action for {...}: {Failed|Ignored}"
   memory-poisoned:
     <<: *memory
     explanation: a page of host memory is corrupt
@@ -191,6 +197,7 @@ named:
       - "EDAC MC{number}: {number} CE "
       - "EDAC MC{number}: CE "
       - "{hardware}Error {number}, type: corrected{then}{hardware}section{_| }type: memory error"
+      - "{hardware}event severity: corrected{then}{hardware}section{_| }type: memory error"
       - "{hardware}error_type: {number}, single-{bit|symbol chipkill} ECC"
       - "RAS: Soft-offlining pfn"
   memory-reported:
@@ -211,9 +218,10 @@ named:
     action: reboot
     restart: failed
     match:
-      - "{hardware?}CPU {number}: Machine Check Exception"
+      # While an exception is handled, and with the status word's bit for uncorrected
+      - "{hardware?}CPU {number}: Machine Check Exception: {4|5|6|7|c|d|e|f} Bank {number}: {a|b|e|f}"
       - "{hardware}Machine check: {Processor context corrupt|Action required|Data load in unrecoverable|Uncorrected}"
-      - "{ghes}Error {number}, type: fatal{then}{ghes}section_type: {general|IA32/X64|ARM} processor error"
+      - "{ghes}event severity: fatal{then}{ghes}section_type: {general|IA32/X64|ARM} processor error"
       - "Kernel panic - not syncing: {Fatal|Fatal local|Local fatal} {machine check|Machine check}"
       - "Kernel panic - not syncing: Timeout: Not all CPUs entered broadcast exception handler"
       - "SError Interrupt on CPU{number}, code "
@@ -222,18 +230,19 @@ named:
     explanation: a processor logged an uncorrected error, now or before this boot
     severity: error
     match:
-      - "{hardware?}CPU {number}: Machine Check: {number} Bank {number}: {a|b|e|f}"
+      - "{hardware?}CPU {number}: Machine Check{ Exception|}: {number} Bank {number}: {a|b|e|f}"
       - "{hardware}Uncorrected, software {containable|restartable} error"
       - "{hardware}System Fatal error"
-      - "{hardware}Error {number}, type: {recoverable|fatal}{then}{hardware}section_type: {general|IA32/X64|ARM} processor error"
+      - "{hardware}event severity: {recoverable|fatal}{then}{hardware}section_type: {general|IA32/X64|ARM} processor error"
       - "{hardware}Deferred error, no action required"
   mce-corrected:
     <<: *mce
     explanation: a processor logged an error that did not stop it
     match:
-      - "{hardware?}CPU {number}: Machine Check: "
+      - "{hardware?}CPU {number}: Machine Check{ Exception|}: "
       - "{hardware}Corrected error, no action required"
       - "{hardware}CPU:{number}{...}MC{number}_STATUS["
+      - "{hardware}event severity: corrected{then}{hardware}section_type: {general|IA32/X64|ARM} processor error"
       - "{hardware}section_type: {general|IA32/X64|ARM} processor error"
       - "{mce: |}CMCI storm detected"
   mce-logged:
@@ -272,6 +281,8 @@ named:
       - "{device}{AER: |}aer_status: 0x"
       - "{device}AER: {device|Device} recovery failed"
       - "{hardware}section_type: PCIe error"
+      - "{hardware}device_id: {pci}"
+      - "EEH: Frozen PHB#"
       - "NMI: PCI system error (SERR)"
 
   # Network adapters. A port that stays down is port-lost, in checks.yaml.
@@ -302,6 +313,7 @@ named:
       - "{mlx}Health issue observed"
       - "{mlx}synd 0x{number}: "
       - "{mlx}{...}timeout. Will cause a leak of a command resource"
+      - "{mlx}Firmware over {number} MS in "
       - "{mlx}High temperature on sensors"
   nic-cable:
     <<: *network
@@ -327,6 +339,9 @@ named:
       - "{infiniband |}{part}: Port: {number} Link DOWN"
       - "mlx5_core {pci} {part}: Link down"
       - "mlx4_en: {part}: Link Down"
+      - "{ice|i40e|ixgbe|bnxt_en} {pci} {part}: NIC Link is Down"
+      - "hfi1 {pci}: {part}: logical state changed to PORT_DOWN"
+      - "cxi_{core|ss1} {pci}: {...}CXI_EVENT_LINK_DOWN"
 
   # Out of memory
   oom-job:
@@ -345,6 +360,7 @@ named:
     match:
       - "Out of memory{ (oom_kill_allocating_task)|}: Kill{ed|} process "
       - "Out of memory and no killable processes"
+      - "Kernel panic - not syncing: {Out of memory|System is deadlocked on memory}"
       - "oom-kill:constraint=CONSTRAINT_{NONE|CPUSET|MEMORY_POLICY}"
   oom-reaped:
     kind: oom
@@ -363,6 +379,7 @@ named:
     match:
       - "thermal {part}: {...}critical temperature reached"
       - "{thermal_sys: |ACPI: |}Critical temperature reached"
+      - "reboot: HARDWARE PROTECTION shutdown (Temperature too high)"
   cpu-throttled:
     kind: thermal
     explanation: a processor is too hot and has cut its clock
@@ -407,6 +424,7 @@ named:
       - "Buffer I/O error on {dev|device} {part}"
       - "{part}: {...} @ LBA {number}, {number} blocks, "
       - "md/raid{word} Disk failure on {part}"
+      - "sd {word} rejecting I/O to offline device"
       - "block {part}: no available path - failing I/O"
   file-system-stopped:
     kind: storage
@@ -446,7 +464,8 @@ named:
     restart: failed
     match:
       - "{NMI watchdog: |watchdog: |}{cpu?}Watchdog detected hard LOCKUP"
-      - "Kernel panic - not syncing: Hard LOCKUP"
+      - "watchdog: CPU {number} {self-|}detected hard LOCKUP"
+      - "Kernel panic - not syncing: {Hard|Watchdog detected hard} LOCKUP"
   soft-lockup:
     kind: lockup
     explanation: a processor was stuck in the kernel
@@ -457,6 +476,15 @@ named:
       - "BUG: workqueue lockup - pool"
       - "{rcu: |}INFO: rcu_{word} {self-|}detected {expedited |}stall"
       - "Kernel panic - not syncing: softlockup"
+  kernel-crash:
+    kind: lockup
+    explanation: the kernel or one of its modules crashed
+    severity: error
+    collateral: true
+    match:
+      - "Kernel panic - not syncing: {Fatal exception|LBUG|hung_task|Attempted to kill|stack-protector}"
+      - "BUG: {kernel NULL pointer dereference|unable to handle page fault|unable to handle kernel}"
+      - "LustreError: {word} LBUG{end}"
   hung-task:
     kind: lockup
     explanation: a process has waited in the kernel for minutes, often for a driver or a file server

@@ -9,7 +9,7 @@ from slurmrecover.core.faults import ANY_CODE, UNKNOWN_GPU, Diagnosis, Fault, Re
 from slurmrecover.core.readings import ADVICE
 from slurmrecover.core.suspicion import SUSPECT
 from slurmrecover.rules.patterns import ADDRESS, normal_address
-from slurmrecover.rules.table import Entry, Table
+from slurmrecover.rules.table import IGNORED, Entry, Table
 
 KEYWORD = "Xid ("
 # Each needs more than the 15 characters of a process's name, with which some messages begin.
@@ -42,11 +42,11 @@ def _address(text: str) -> tuple[str | None, int | None]:
     return f"0000:{oldest[1]}" if oldest else None, None
 
 
-def xid_fault(table: Table, code: int, pci: str | None, instance: int | None, line: str) -> Fault | None:
+def xid_fault(table: Table, code: int, pci: str | None, instance: int | None, line: str) -> Fault:
     """The strongest of the code's action, the line's flags and the driver's advice. NVML gives no line."""
     entry = table.xids.get(code)
     if entry and entry.rule.ignore:
-        return None
+        return IGNORED
     diagnosis, escalation, confirms = entry.diagnosis if entry else _UNKNOWN, None, None
     if entry and entry.rule.escalates == "if-fatal":
         diagnosis, escalation = _by_fatality(entry, line)
@@ -85,13 +85,13 @@ def _by_flags(diagnosis: Diagnosis, now: bool, when_idle: bool) -> Diagnosis:
     return replace(reset, scope=Scope.GPU, restart=Restart.ALL) if now else reset
 
 
-def _sxid_fault(table: Table, code: int, pci: str | None, flag: str, line: str) -> Fault | None:
+def _sxid_fault(table: Table, code: int, pci: str | None, flag: str, line: str) -> Fault:
     listed = table.sxids.get(code)
     flagged = table.named["sxid-fatal" if flag == "Fatal" else "sxid-nonfatal"]
     is_excused = flag in ("Non-fatal", "Correctable") and listed and listed.diagnosis.severity is Severity.FATAL
     entry = listed if listed and not is_excused else flagged
     if entry.rule.ignore or (listed and listed.rule.ignore):
-        return None
+        return IGNORED
     diagnosis = entry.diagnosis
     if flag in ("Severity", "Data"):
         explanation = "details of an NVSwitch error"

@@ -14,6 +14,7 @@ _PLACEHOLDERS = {
     "...": r".*",
     "word": r"\S+",
     "number": r"(?:0x)?[0-9a-fA-F]+",
+    "count": r"[1-9][0-9]*",
     "pci": _PCI,
     "part": r"(?P<part>[^\s,;:()]{1,80})",
     "pid": r"(?P<pid>[0-9]{1,10})",
@@ -30,6 +31,7 @@ _PLACEHOLDERS = {
     "block": r"(?:(?:blk_update_request|print_req_error|end_request): )?",
     "cpu": r"CPU\d+: ",
 }
+_REGEX = re.compile(r"^\^|\.[*+]|\\[dswSb.(\[]|\$$")
 _THEN = "{then}"
 _SHORTEST_KEYWORD = 5
 _MOST_WAYS = 256
@@ -47,6 +49,10 @@ def compile_template(template: str) -> Pattern:
     """Raises ValueError, whose message says what is wrong."""
     first, then, last = template.rpartition(_THEN)
     pieces = re.split(r"\{([^{}]*)\}", last)
+    if any("{" in literal or "}" in literal for literal in pieces[::2]):
+        raise ValueError("a brace is not closed; {word} matches a word that has braces")
+    if _REGEX.search("\0".join(pieces[::2])):
+        raise ValueError("it is plain text and no regular expression; write {...} for anything")
     keywords = _keywords(pieces)
     if min(map(len, keywords)) < _SHORTEST_KEYWORD:
         raise ValueError(f"it needs at least {_SHORTEST_KEYWORD} characters of plain text in a row")

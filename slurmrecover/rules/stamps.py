@@ -35,6 +35,14 @@ def gap(earlier: str, later: str) -> float | None:
     return after - before
 
 
+def fingerprint(stamp: str) -> str:
+    """The day of the month and the second, which are the same in each form of one local time."""
+    if iso := _ISO.search(stamp):
+        return f"{int(iso[3])} {iso[4]}:{iso[5]}:{iso[6]}"
+    clock = _CLOCK.search(stamp)
+    return f"{_day_of_month(stamp)} {clock[1]}:{clock[2]}:{clock[3]}" if clock else stamp
+
+
 def _day_of_month(stamp: str) -> int:
     clock = _CLOCK.search(stamp)
     return (_days(stamp[: clock.start()]) - 1) % 31 + 1 if clock else 0

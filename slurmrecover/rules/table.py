@@ -12,11 +12,12 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from slurmrecover.config import Rule, Rules
-from slurmrecover.core.faults import Culprit, Diagnosis, Remedy, Restart, Scope, Severity
+from slurmrecover.core.faults import Culprit, Diagnosis, Fault, Remedy, Restart, Scope, Severity
 from slurmrecover.rules.patterns import Pattern, compile_template
 from slurmrecover.settings_file import ConfigError
 from slurmrecover.text import printable
 
+IGNORED = Fault("", "", Diagnosis("a rule says that this is no fault"))
 _FILES = ("messages.yaml", "checks.yaml", "xids.yaml")
 _NAME = re.compile(r"[\w.-]{1,40}")
 _Key = TypeVar("_Key", int, str)
@@ -79,7 +80,9 @@ def _coded(kind: str, code: int, rule: Rule, scope: Scope) -> Entry:
         raise ConfigError(f"{where!r}: the code finds its lines, so leave 'match' and 'kind' out.")
     if rule.action is Remedy.AWAIT_LINK or (kind == "sxid" and rule.action is Remedy.RESET_GPU):
         raise ConfigError(f"{where!r}: the action {rule.action.value} cannot cure it; use drain or reboot.")
-    return Entry(f"{kind}-{code}", rule, _diagnosis(rule, scope, "an error that this site has a rule for"))
+    return Entry(
+        f"{kind}-{code}", rule, _diagnosis(rule, scope, f"an error of {'an NVSwitch' if kind == 'sxid' else 'the GPU'}")
+    )
 
 
 def _named(name: str, rule: Rule, ours: Rules) -> Entry:
@@ -99,6 +102,9 @@ def _named(name: str, rule: Rule, ours: Rules) -> Entry:
         except ValueError as error:
             raise ConfigError(f"{where!r}: {template!r} cannot be used, since {error}.") from None
     entry = Entry(name, rule, _diagnosis(rule, Scope.NODE, ""), tuple(patterns))
+    is_loose = any(pattern.regex.pattern.startswith("(?:.*)") for pattern in patterns)
+    if is_loose and (entry.diagnosis.needs_repair or entry.diagnosis.restart is not Restart.NONE):
+        raise ConfigError(f"{where!r}: a process's name could set it off; begin 'match' with the message's own start.")
     if rule.action is Remedy.AWAIT_LINK and name != "port-lost":
         raise ConfigError(f"{where!r}: only port-lost has a link to wait for; use the action drain.")
     if rule.action is Remedy.RESET_GPU and entry.diagnosis.scope is not Scope.GPU and not name.startswith("advice-"):

@@ -128,6 +128,9 @@ class Sandbox:
         """Returns the time of the first kernel line."""
         if not 0 <= gpu < self.plan.gres_count:
             raise SlurmRecoverError(f"There is no GPU {gpu}; this sandbox has 0 to {self.plan.gres_count - 1}.")
+        if any(message.startswith("NVRM:" if self.plan.amd else "amdgpu") for message in messages):
+            fix = "without" if self.plan.amd else "with"
+            raise SlurmRecoverError(f"That fault is for the other maker's GPUs; start the sandbox {fix} --amd.")
         return self._ask(requests.Inject(self._node(node), gpu, messages, linger, logged, announced), float)
 
     def gpus(self, node: str) -> list[SimulatedGpu]:

@@ -13,7 +13,8 @@ from node import RULES
 
 from slurmrecover import config
 from slurmrecover.core.faults import Remedy, Restart, Scope
-from slurmrecover.rules.book import IGNORED, Rulebook
+from slurmrecover.rules.book import Rulebook
+from slurmrecover.rules.table import IGNORED
 from slurmrecover.settings_file import ConfigError
 
 ROOT = Path(__file__).parents[2]
@@ -89,24 +90,23 @@ def test_every_xid_of_the_catalogue_has_its_action():
 
 
 @pytest.mark.parametrize(
-    ("kinds", "name"),
+    ("before", "name"),
     [
-        (["corrected"], "corrected"),
-        (["recoverable", "corrected"], "corrected"),
-        (["corrected", "fatal"], "uncorrected"),
+        (["event severity: recoverable", "Error 0, type: recoverable", "fru_text: B2"], "uncorrected"),
+        (["event severity: recoverable", "Error 0, type: corrected"], "corrected"),
+        (["event severity: fatal", "event severity: corrected", "Error 0, type: recoverable"], "corrected"),
+        ([], "reported"),
     ],
 )
-def test_a_ghes_section_takes_the_severity_of_its_own_block(kinds, name):
-    earlier = [f"{{1}}[Hardware Error]:  Error {number}, type: {kind}" for number, kind in enumerate(kinds)]
+def test_a_ghes_section_acts_only_if_neither_it_nor_its_record_says_corrected(before, name):
+    earlier = [f"{{1}}[Hardware Error]:  {text}" for text in reversed(before)]
 
-    fault = RULES.read("{1}[Hardware Error]:   section_type: memory error", earlier[::-1])
-
-    assert fault.name == f"memory-{name}"
+    assert RULES.read("{1}[Hardware Error]:   section_type: memory error", earlier).name == f"memory-{name}"
 
 
 @pytest.mark.parametrize(("section", "kind"), [("memory error", "host-memory"), ("general processor error", "mce")])
 def test_what_firmware_tells_of_the_previous_boot_is_only_recorded(section, kind):
-    fault = RULES.read(f"[Hardware Error]:   section_type: {section}", ["[Hardware Error]:  Error 0, type: fatal"])
+    fault = RULES.read(f"[Hardware Error]:   section_type: {section}", ["[Hardware Error]: event severity: fatal"])
 
     assert (fault.kind, fault.diagnosis.remedy) == (kind, Remedy.NONE)
 
@@ -176,7 +176,7 @@ rules:
     assert effect(f"{XID}63, x") == ("reset-gpu", "failed", "error")
     assert effect(f"{XID}200, x") == ("reboot", "all", "fatal")
     assert effect("EXT4-fs error (device md0): x")[0] == "drain" != effect("EXT4-fs error (device md0): y")[0]
-    assert rules.read(f"{XID}13, x") in (None, IGNORED) and rules.read(f"{SXID}12028, Fatal, x") in (None, IGNORED)
+    assert rules.read(f"{XID}13, x") is rules.read(f"{SXID}12028, Fatal, x") is IGNORED
     assert RULES.read(f"{XID}109, x").diagnosis.remedy is Remedy.RESET_GPU
 
 
@@ -196,6 +196,9 @@ rules:
         ("named: {mine: {kind: x, explanation: y, match: 'some text {thing}'}}", "{thing} is no placeholder"),
         ("named: {mine: {kind: x, explanation: y, match: 'some text {pci}{pci}'}}", "once each"),
         ("named: {mine: {kind: x, explanation: y, match: some text, action: reset-gpu}}", "needs 'scope: gpu'"),
+        ("named: {mine: {kind: x, explanation: y, match: 'some text {word'}}", "brace is not closed"),
+        ("named: {mine: {kind: x, explanation: y, match: 'some text.*'}}", "no regular expression"),
+        ("named: {mine: {kind: x, explanation: y, match: '{...}some text', action: drain}}", "a process's name"),
         ("named: {nvme-dead: {action: await-link}}", "only port-lost"),
     ],
 )

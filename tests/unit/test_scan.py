@@ -8,6 +8,7 @@ import os
 import pty
 import subprocess
 import sys
+import tarfile
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -119,7 +120,16 @@ def test_any_mix_of_prefixes_gives_the_same_faults(lines):
 
 
 @pytest.mark.parametrize(
-    "prefix", [*SYSLOGS, "gpu17: ", "gpu17: [91234.100200] ", "login1: Mar  3 02:14:07 gpu17 kernel: "]
+    "prefix",
+    [
+        *SYSLOGS,
+        "gpu17: ",
+        "gpu17: [91234.100200] ",
+        "login1: Mar  3 02:14:07 gpu17 kernel: ",
+        "gpu17: Mar  3 02:14:07 localhost kernel: ",
+        "Mar  3 02:14:07 gpu17/gpu17 kernel: ",
+        "gpu17: [1200.2] ",
+    ],
 )
 def test_the_host_is_found(prefix):
     assert [(fault["host"], fault["code"]) for fault in faults(prefix + LOST)] == [("gpu17", 79)]
@@ -141,6 +151,30 @@ def test_the_host_is_found(prefix):
 )
 def test_structured_logs(log):
     assert [(fault["host"], fault["code"], fault["action"]) for fault in faults(log)] == [("gpu17", 79, "reboot")]
+
+
+@pytest.mark.parametrize(
+    ("form", "names"),
+    [
+        ("---------------\n{host} (1)\n---------------\n{line}\n", ["n1", "n2"]),
+        ("{host} | CHANGED | rc=0 >>\n{line}\n", ["n1", "n2"]),
+        ("==> {host}.log <==\n{line}\n\n", ["in n1.log", "in n2.log"]),
+        ("{host}/dmesg.txt:{line}\n", ["in n1/dmesg.txt", "in n2/dmesg.txt"]),
+        ("Mar  3 02:14:07 n1.{host} kernel: {line}\nMar  3 02:14:07 n1 kernel: {line}\n", ["n1.n1", "n1.n2"]),
+    ],
+)
+def test_hosts_are_kept_apart(form, names):
+    shown = scan("".join(form.format(host=host, line=f"[5.000000] {LOST}") for host in ("n1", "n2"))).stdout
+
+    assert [line.removeprefix("Host ") for line in shown.splitlines() if line.startswith("Host ")] == names
+
+
+def test_dmesgs_own_json():
+    log = json.dumps(
+        {"dmesg": [{"pri": 4, "time": 12.5, "msg": LOST}, {"pri": 12, "time": 13.5, "msg": LOST}]}, indent=3
+    )
+
+    assert [(each["uptime"], each["action"]) for each in faults(log)] == [(12.5, "reboot"), (13.5, "none")]
 
 
 THREE_LINES = [
@@ -392,10 +426,11 @@ def test_a_healthy_log_says_so(stamp):
     [
         (None, "No such file"),
         (gzip.compress((LOG * 3).encode())[:-30], "damaged or cut short"),
+        (gzip.compress(tarfile.TarInfo("messages").tobuf()), "is a tar archive"),
         (b"LPKSHHRH\0\0", "journalctl --file"),
         (b"\x28\xb5\x2f\xfd\0", "zstdcat"),
     ],
-    ids=["missing", "cut", "journal", "zstd"],
+    ids=["missing", "cut", "tar", "journal", "zstd"],
 )
 def test_a_file_that_cannot_be_read_is_an_error_and_the_others_are_still_read(tmp_path, run_cli, content, words):
     (tmp_path / "good").write_text(LOST)
@@ -496,7 +531,7 @@ def test_a_folder_is_read_oldest_first_and_copies_count_once(tmp_path):
     for name, seconds in parts.items():
         text = syslog((seconds, "n1", xid(48))).encode()
         (tmp_path / name).write_bytes(gzip.compress(text) if name.endswith("gz") else text)
-    (tmp_path / "syslog").write_text(syslog((20_000, "n1", xid(48))))
+    (tmp_path / "syslog").write_text(f"Mar  1 05:33:18 n1 kernel: {xid(48)}\n")
     (tmp_path / "journal").mkdir()
     (tmp_path / "journal/system.journal").write_bytes(b"LPKSHHRH")
     os.mkfifo(tmp_path / "pipe")

@@ -139,6 +139,8 @@ def _unpacked(name: str, advance: Callable[[int], None]) -> Iterator[bytes]:
             is_seekable, position = raw.seekable(), 0
             # One read at a time, so that what precedes damage is kept.
             while chunk := stream.read1(_BLOCK):
+                if position == 0 and chunk[257:262] == b"ustar":
+                    raise ForeignFormatError(f"{shown} is a tar archive; unpack it, and scan the folder.")
                 before, position = position, raw.tell() if is_seekable else position + len(chunk)
                 advance(position - before)
                 yield chunk

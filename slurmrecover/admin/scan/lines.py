@@ -8,18 +8,23 @@ from itertools import islice
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
 from slurmrecover.admin.scan import files
-from slurmrecover.rules.layouts import Layout, from_journal, read_layout
+from slurmrecover.rules.layouts import Layout, from_fields, read_layout
 
 # journald writes a message that is not printable text as a list of numbers. An Xid is found in any spacing.
-_OWN_KEYWORDS = ("Xid", '"MESSAGE":[', '"MESSAGE" : [')
+_OWN_KEYWORDS = ("Xid", "\n-----------", " | rc=", "==> ", '"MESSAGE":[', '"MESSAGE" : [')
 # Marks that suggest a kernel's line, if its layout agrees, and texts that need no layout.
 _KERNELS_MARK = re.compile(
     rb"kernel(?::| - |\[|\])|\[ *\+?\d+\.\d{6}[\] ]|\d \d\d:\d\d(?::\d\d \d{4})?(?<!\d\d:\d\d:\d\d)(?:\]| <)"
     rb"|,\d+,[-c+][,;]|kern *:|,\d{6}[+-]\d\d"
 )
-_KERNELS_TEXT = re.compile(rb'_TRANSPORT(?:=|" ?: ?")kernel|\w [0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.\d: |NVRM: ')
+_KERNELS_TEXT = re.compile(
+    rb'_TRANSPORT(?:=|" ?: ?")kernel|"dmesg": \[|\w [0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.\d: |NVRM: '
+)
 _SAMPLED_BYTES, _SAMPLED_LINES = 1 << 15, 20
-_JOURNAL_FIELD = re.compile(r'\s*(?:"([A-Z_0-9]+)" ?: "?(.*?)"?,?|([A-Z_][A-Z_0-9]*)=(.*?))\s*')
+_JOURNAL_FIELD = re.compile(r'\s*(?:"(\w+)" ?: "?(.*?)"?,?|([A-Z_][A-Z_0-9]*)=(.*?))\s*')
+# Before a host's output, from Ansible, tail, and between rules of dashes from clush -b and dshbak
+_HEADING = re.compile(r"(?P<host>[\w.-]+) \| \w+ \| rc=\d+ >>|==> (?P<file>.+) <==")
+_HOST_LIST = re.compile(r"([\w.,\[\]-]*\w[\w.,\[\]-]*)(?: \(\d+\))?")
 _REPORT_MARKS = (b"NVIDIA bug report log file", b"Scanning kernel log files")
 _REPORT_SECTION = re.compile(rb"^ *(?:/var/log/\S+|journalctl[^\n:]*|dmesg):\r?$", re.MULTILINE)
 _CONTEXT_BYTES = 4096
@@ -32,6 +37,7 @@ class Line:
     number: int
     text: str
     layout: Layout
+    heading: str = ""  # the host of the lines that follow
 
 
 class LineFinder:
@@ -53,8 +59,8 @@ class LineFinder:
                 self.is_report = any(mark in block for mark in _REPORT_MARKS)
             self.saw_kernel = self.saw_kernel or _has_kernel_line(block)
             end = counted = 0
-            for _, hit, _ in self._finder.find_matches_as_indexes(block):
-                if hit < end:
+            for _, _, after in self._finder.find_matches_as_indexes(block):
+                if (hit := after - 1) < end:
                     continue
                 start, end = block.rfind(b"\n", 0, hit) + 1, block.index(b"\n", hit)
                 self.lines += _count_lines(block[counted:start])
@@ -89,9 +95,15 @@ def _line(number: int, tail: bytes, block: bytes, start: int, end: int) -> Line:
 
     text = block[start:end].decode(errors="replace")
     bare = text.lstrip()
-    if bare.startswith(("MESSAGE=", '"MESSAGE" : "', '"MESSAGE": "')):
+    if heading := _HEADING.fullmatch(text.strip()):
+        return Line(number, text, Layout(), heading["host"] or files.host_of(heading["file"]))
+    if not text.strip().strip("-"):
+        name, rule = [*earlier(), "", ""][:2]
+        hosts = _HOST_LIST.fullmatch(name.strip()) if rule == text else None
+        return Line(number, text, Layout(), hosts[1] if hosts else "")
+    if bare.startswith(("MESSAGE=", '"MESSAGE" : "', '"MESSAGE": "', '"msg": "')):
         later = block[start : end + _CONTEXT_BYTES].decode(errors="replace").split("\n")
-        return Line(number, text, from_journal(_fields(later, earlier())))
+        return Line(number, text, from_fields(_fields(later, earlier())))
     indent = len(text) - len(bare)
     if indent >= _NARROWEST_STAMP and (first := _first_line(earlier(), indent)):
         # A later line of another's message could be a name that it quotes.
@@ -108,7 +120,7 @@ def _first_line(earlier: list[str], indent: int) -> str | None:
 
 
 def _fields(later: list[str], earlier: list[str]) -> dict[str, str]:
-    """For the forms in which journalctl gives each field a line: verbose, export, and JSON that is laid out."""
+    """For the forms with a line for each field: journalctl's verbose and export, and JSON that is laid out."""
     fields: dict[str, str] = {}
     for lines in (later, earlier):
         for line in lines[:_MOST_FIELDS]:

@@ -91,16 +91,19 @@ class Summary:
         self._unlisted: Counter[str] = Counter()
         self._totals: Counter[str] = Counter()
         self._drained: set[str] = set()
+        self._withheld = ""
 
     def add(self, host: str, story: Story) -> None:
         incident, rows = story.incident, self._rows[host]
         cause = incident.cause
         others = [code for code in incident.codes if code != cause.label]
-        others += dict.fromkeys(fault.part for fault in incident.faults if fault.part not in ("", cause.part))
+        parts = dict.fromkeys(fault.part for fault in incident.faults if fault.part not in ("", cause.part))
         title = f"{cause.label}: {cause.diagnosis.explanation}" + (f" (with {', '.join(others)})" if others else "")
+        title += f"; also on {', '.join(parts)}" if parts else ""
         key = (incident.place, title, _would(story))
         self._totals.update(["incidents", *(deed for deed, withheld in story.deeds.items() if not withheld)])
         self._drained |= {host} if story.deeds.get("drain") == "" else set()
+        self._withheld = self._withheld or next(filter(None, story.deeds.values()), "")
         if key not in rows and len(rows) >= _MOST_ROWS_A_HOST * (1 + bool(story.deeds)):
             self._unlisted[host] += 1
             return
@@ -108,7 +111,7 @@ class Summary:
         row = rows.setdefault(key, _Row(severity, story.first, story.last))
         row.last, row.incidents, row.lines = story.last, row.incidents + 1, row.lines + story.lines
 
-    def text(self, lines: int) -> Iterator[str]:
+    def text(self, lines: int, left_out: int) -> Iterator[str]:
         for host in sorted(self._rows):
             yield f"Host {printable(host)}" if host else "Host not named in the log"
             yield from self._host_text(host)
@@ -118,7 +121,8 @@ class Summary:
             written = _count(self.from_user_space, "fault")
             yield f"A program wrote {written} into the kernel's log. The daemon ignores those; --json lists them."
         if not totals["incidents"]:
-            yield f"No fault in {_count(lines, 'line')}."
+            doubt = f", apart from {left_out} that quote an Xid and were left out" if left_out else ""
+            yield f"No fault in {_count(lines, 'line')}{doubt}."
             return
         hosts = _count(len(self._rows), "host")
         yield f"{_count(totals['incidents'], 'incident')} on {hosts}, in {_count(lines, 'line')}."
@@ -129,7 +133,7 @@ class Summary:
                 f"and looked for jobs to restart {_count(totals['requeue'], 'time')}."
             )
         else:
-            yield "The daemon would have changed nothing."
+            yield f"The daemon would have changed nothing{f', as {self._withheld}' if self._withheld else ''}."
 
     def _host_text(self, host: str) -> Iterator[str]:
         by_place = defaultdict(list)

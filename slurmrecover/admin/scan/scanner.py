@@ -13,7 +13,8 @@ from slurmrecover.admin.scan.replay import Story
 from slurmrecover.config import Config
 from slurmrecover.core.faults import UNKNOWN_GPU, Fault
 from slurmrecover.rules import stamps
-from slurmrecover.rules.book import IGNORED, Rulebook
+from slurmrecover.rules.book import Rulebook
+from slurmrecover.rules.table import IGNORED
 
 _QUOTED_FAULTS = ("NVRM: Xid (", "SXid (PCI:")
 _MOST_REMEMBERED = 100_000
@@ -50,6 +51,7 @@ class Scanner:
     def __init__(self, config: Config, warn: Callable[[str], None], on_end: Callable[[str, Story], None]) -> None:
         self.lines = 0
         self.kernel_logs = 0
+        self.left_out = 0
         self._config = config
         self._rules = Rulebook(config.rules)
         self._finder = LineFinder(keywords(self._rules))
@@ -68,6 +70,7 @@ class Scanner:
         quoted: list[int] = []
         try:
             for line in self._finder.read(name, advance):
+                self._fallback_host = line.heading or self._fallback_host
                 if line.layout.readings and (found := self._read_line(name, line)) is not None:
                     yield from found
                 elif any(text in line.text for text in _QUOTED_FAULTS):
@@ -78,7 +81,8 @@ class Scanner:
             if cut := self._finder.cut:
                 self._warn(f"{_lines(name, *cut)} cut after {files.LONGEST_LINE} bytes, and the rest not read.")
             if quoted:
-                self._warn(f"{_lines(name, *quoted)} left out: an Xid is quoted there, but not by the NVIDIA driver.")
+                self.left_out += quoted[0]
+                self._warn(f"{_lines(name, *quoted)} left out: an Xid is quoted there, or the layout is unknown.")
         yield from self._release()
 
     def end(self) -> Iterator[Finding]:
@@ -90,18 +94,19 @@ class Scanner:
     def _read_line(self, name: str, line: Line) -> list[Finding] | None:
         """None if no rule knows the line."""
         layout = line.layout
+        unnamed = files.host_of(layout.file) if layout.file else self._fallback_host
         for host_name, message in layout.readings:
-            known = self._hosts.get(host_name or self._fallback_host)
+            known = self._hosts.get(self._key(host_name or unnamed))
             fault = self._rules.read(message, known.earlier if known else (), layout.uptime)
             if fault:
                 break
         else:
             host_name, message = self._likeliest(line)
-        machine = self._host(host_name or self._fallback_host)
+        machine = self._host(host_name or unnamed)
         self._fallback_host = machine.name if self._finder.is_report else self._fallback_host
         self._finder.saw_kernel |= bool(fault)
         if fault is IGNORED:
-            fault = None
+            return []
         if self._is_copy(machine.name, line, message):
             return []
         found: list[Finding] = []
@@ -128,16 +133,24 @@ class Scanner:
         return next((each for each in readings if each[1].startswith("NVRM:")), readings[-1])
 
     def _host(self, name: str) -> Host:
-        if name not in self._hosts:
-            self._hosts[name] = Host(name, self._config, partial(self._on_end, name))
-        return self._hosts[name]
+        if (key := self._key(name)) not in self._hosts:
+            self._hosts[key] = Host(name, self._config, partial(self._on_end, name))
+        return self._hosts[key]
+
+    def _key(self, name: str) -> str:
+        """A host's short name and its full one are the same host, but two full ones are not."""
+        short = name.partition(".")[0]
+        if short == name or short.isdigit() or name.startswith(files.UNNAMED):
+            return name
+        known = self._hosts.get(short)
+        return short if known is None or known.name in (short, name) else name
 
     def _is_copy(self, host_name: str, line: Line, message: str) -> bool:
         """syslog and kern.log hold the same lines, and nvidia-bug-report holds them several times."""
         layout, log = line.layout, self._finder.logs
         if len(self._origins) >= _MOST_REMEMBERED:
             self._origins = dict(list(self._origins.items())[_MOST_REMEMBERED // 2 :])
-        times = filter(None, (layout.uptime, layout.stamp and stamps.position(layout.stamp)))
+        times = filter(None, (layout.uptime, layout.stamp and stamps.fingerprint(layout.stamp)))
         return bool({self._origins.setdefault(hash((host_name, time, message)), log) for time in times} - {log})
 
     def _with_address(self, sighting: Sighting) -> Iterator[Finding]:
