@@ -9,7 +9,7 @@ from slurmrecover.cli.output import json_option, print_json
 @click.argument("job")
 @json_option
 def explain(job: str, as_json: bool) -> None:
-    """Say which GPU faults hit JOB, and how it was recovered."""
+    """Say which faults hit JOB, and how it was recovered."""
     explanation = explaining.explain(job, config.slurm_settings())
     if as_json:
         print_json(explanation)

@@ -39,7 +39,7 @@ class LogSource:
         self._syslog: LogFile | None = None
         self._problem = "starting"
         self._missed = 0
-        self._last_line = "", b""
+        self._last_line = self._read_before = "", b""  # with its stamp
 
     def start(self, cursor: Cursor) -> None:
         """Keeps `cursor` behind each fault that it delivers."""
@@ -104,7 +104,10 @@ class LogSource:
         # What /dev/kmsg gave in this boot is in the file too.
         news_from = time.monotonic() if self._cursor.record >= 0 else 0.0
         self._syslog = log = LogFile(path, self._cursor.syslog)
+        fresh_starts = 0
         async for lines in log.lines():
+            if log.fresh_starts != fresh_starts:
+                fresh_starts, self._read_before = log.fresh_starts, self._last_line
             for line in lines:
                 if b"kernel" in line and (found := self._read_line(line, log.caught_up)) and found[1] >= news_from:
                     self._deliver(*found)
@@ -116,15 +119,14 @@ class LogSource:
         if not message or layout.from_user_space or host.partition(".")[0] not in self._hosts:
             return None
         now, wall = time.monotonic(), time.time()
-        last_stamp, last_line = self._last_line
-        # A file that was written anew holds lines that we have read.
-        if not is_live and (line == last_line or (stamps.gap(last_stamp, layout.stamp) or 0) < 0):
-            return None
         self._last_line = layout.stamp, line
         if not (fault := self._read(message, now if layout.uptime is None else layout.uptime)):
             return None
         if is_live:
             return fault, now
-        # A line of the backlog counts only if it is surely from this boot.
-        written = stamps.epoch(layout.stamp, wall)
-        return None if written is None or wall - written > now else (fault, min(now, now - wall + written))
+        # A line that was there already counts only if it is surely from this boot, and was not in the last file.
+        last_stamp, last_line = self._read_before
+        written, oldest = stamps.epoch(layout.stamp, wall), stamps.epoch(last_stamp, wall) or wall - now
+        if written is None or written < max(oldest, wall - now) or line == last_line:
+            return None
+        return fault, min(now, now - wall + written)

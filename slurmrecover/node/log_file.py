@@ -50,6 +50,7 @@ class LogFile:
         self.place = place  # behind the lines that were last yielded
         self.problem = "starting"
         self.caught_up = False  # else the lines were in the file before we opened it, or it was written anew
+        self.fresh_starts = 0
         self._path = path
         self._files: list[_Open] = []  # the rotated one first, to which the logger writes until it is told
 
@@ -82,7 +83,7 @@ class LogFile:
             inode = (await aiofiles.os.stat(self._path)).st_ino
             if not self._files or self._files[-1].place.inode != inode:
                 self._files.append(await _open(self._path))
-                self.caught_up = False
+                self._start_afresh()
         except OSError as error:
             failure = error
         for each in self._files:
@@ -97,6 +98,10 @@ class LogFile:
             await self._files.pop(0).file.close()  # deleted, and its space is wanted back
         if failure:
             raise failure
+
+    def _start_afresh(self) -> None:
+        self.caught_up = False
+        self.fresh_starts += 1
 
     async def _open_where_we_were(self, place: Place) -> None:
         """The file may have been rotated while no daemon ran."""
@@ -114,7 +119,8 @@ class LogFile:
         await log.file.seek(place.offset - known)
         data = await log.file.read(known + _CHUNK)
         if zlib.crc32(data[:known]) != place.check:
-            log.place, self.caught_up = Place(place.inode, 0, 0), False
+            log.place = Place(place.inode, 0, 0)
+            self._start_afresh()
             return await self._read(log)
         # A line that fills the chunk is taken as it is.
         end = data.rfind(b"\n", known) + 1 or (len(data) if len(data) == known + _CHUNK else 0)

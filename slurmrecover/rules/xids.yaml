@@ -64,8 +64,8 @@ xids:
   64: {<<: *memory, explanation: a bad memory row or page could not be marked for repair}
   92: {explanation: a high rate of corrected memory errors, culprit: hardware}
   94: {<<: *memory, explanation: a memory error that was contained to one application, action: restart-app, scope: process}
-  95: {<<: *memory, explanation: a memory error that was not contained, severity: fatal, taints: true}
-  140: {<<: *memory, explanation: a memory error that the driver could not handle, severity: fatal, taints: true}
+  95: {<<: *memory, explanation: a memory error that was not contained, taints: true}
+  140: {<<: *memory, explanation: a memory error that the driver could not handle, taints: true}
   160: {explanation: a bad memory channel is marked for repair, culprit: hardware}
   161: {explanation: a bad memory channel has no spare, culprit: hardware, severity: error}
   168: {explanation: the GPU has less usable memory than it should, culprit: hardware, action: reset-gpu, restart: failed}

@@ -13,7 +13,7 @@ def test_python_polls_the_notice_and_learns_when_its_state_became_suspect(make_c
 
     faulted_at = cluster.break_gpu("uncontained-ecc", linger=1000)
 
-    notice = cluster.wait_for_output(job, r"notice: Xid 48 on n1's GPU 0 .* since (\S+); deadline (\S+)")
+    notice = cluster.wait_for_output(job, r"notice: Xid 48 on GPU 0 .* of n1: .* since (\S+); deadline (\S+)")
     since, until = map(float, cluster.wait_for_output(job, r"suspect from (\S+) until (\S+)").groups())
     assert since == pytest.approx(float(notice[1]), abs=0.01)
     assert faulted_at - 1 < since < faulted_at < until < float(notice[2]) - 400

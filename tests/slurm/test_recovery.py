@@ -62,7 +62,7 @@ def test_priority_niceness_exclusions_and_the_sites_comment_are_given_back(make_
     assert "ExcNodeList=n2,n3\n" in cluster.output("scontrol", "show", "job", job)
     assert cluster.field(job, "admin_comment").startswith("billing: team 7 slurmrecover:")
     told = cluster.output("slurmrecover", "explain", job, node="n4")
-    assert "GPU faults hit it 2 times" in told
+    assert "Faults hit it 2 times" in told
     assert re.search(r"Run 2, .*: GPU 0 \(0000:27:00\) on node n3 failed", told)
     assert "not your code" in told and "waiting for Slurm's scheduler" in told
     cluster.assert_nothing_left_behind()
