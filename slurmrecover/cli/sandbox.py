@@ -1,13 +1,15 @@
 import shlex
 import sys
 from pathlib import Path
+from typing import get_args
 
 import click
 
 from slurmrecover import config
 from slurmrecover.sandbox.cluster import Sandbox
 from slurmrecover.sandbox.faults import FAULTS, messages_in
-from slurmrecover.sandbox.layout import Plan
+from slurmrecover.sandbox.gpu import Cure, Generation
+from slurmrecover.sandbox.layout import HOLDERS, Plan
 from slurmrecover.sandbox.programs import find_programs
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -32,6 +34,8 @@ def prepare() -> None:
 @click.option("--mig", default=0, type=click.IntRange(0, 7), help="Cut each GPU into this many MIG instances.")
 @click.option("--shards", default=0, type=click.IntRange(0, 16), help="Let jobs share each GPU in this many shards.")
 @click.option("--amd", is_flag=True, help="Give the nodes AMD GPUs.")
+@click.option("--generation", default="hopper", show_default=True, type=click.Choice(get_args(Generation)))
+@click.option("--holder", "holders", multiple=True, type=click.Choice(HOLDERS), help="It holds the GPUs at each boot.")
 @click.option("--config", "config_file", type=_FILE, help="Settings for every node's daemon.")
 @click.option("--slurm-conf", multiple=True, metavar="LINE", help="A line to add to slurm.conf.")
 @click.option("--reset-seconds", default=2.0, show_default=True, type=click.FloatRange(0), help="A GPU reset's time.")
@@ -42,6 +46,8 @@ def up(
     mig: int,
     shards: int,
     amd: bool,
+    generation: Generation,
+    holders: tuple[str, ...],
     config_file: Path | None,
     slurm_conf: tuple[str, ...],
     reset_seconds: float,
@@ -49,8 +55,24 @@ def up(
     """Start a sandbox in DIR, and return when it is ready."""
     if amd and mig:
         raise click.UsageError("Only NVIDIA GPUs have MIG; leave out --amd or --mig.")
+    if amd and (holders or generation != "hopper"):
+        raise click.UsageError("--generation and --holder are for NVIDIA GPUs; leave them out, or --amd.")
+    if mig and generation == "volta":
+        raise click.UsageError("Volta has no MIG; leave out --generation or --mig.")
     settings = config.read_settings(config_file) if config_file else {}
-    Sandbox(folder).up(Plan(nodes, gpus, reset_seconds, slurm_conf, settings, mig=mig, shards=shards, amd=amd))
+    plan = Plan(
+        nodes,
+        gpus,
+        reset_seconds,
+        slurm_conf,
+        settings,
+        mig=mig,
+        shards=shards,
+        amd=amd,
+        generation=generation,
+        holders=holders,
+    )
+    Sandbox(folder).up(plan)
     click.echo(f"The sandbox is up. Try: slurmrecover sandbox exec {shlex.quote(str(folder))} -- sinfo")
 
 
@@ -72,8 +94,17 @@ def exec_(folder: Path, node: str, command: tuple[str, ...]) -> None:
 @click.option("--linger", default=0.0, type=click.FloatRange(0), help="Seconds until the GPU's processes die.")
 @click.option("--nvml-only", is_flag=True, help="Write nothing to the kernel log.")
 @click.option("--silent", is_flag=True, help="Nor raise NVML events: only its counters and flags change.")
+@click.option("--cure", default="reset", type=click.Choice(get_args(Cure)), help="The weakest remedy that cures it.")
 def fault(
-    folder: Path, node: str, gpu: int, name: str | None, log: Path | None, linger: float, nvml_only: bool, silent: bool
+    folder: Path,
+    node: str,
+    gpu: int,
+    name: str | None,
+    log: Path | None,
+    linger: float,
+    nvml_only: bool,
+    silent: bool,
+    cure: Cure,
 ) -> None:
     """Make a GPU, or another part of a node, fail."""
     if name and not log:
@@ -82,7 +113,21 @@ def fault(
         messages = messages_in(str(log))
     else:
         raise click.UsageError(f"Give either --log FILE or one of: {', '.join(FAULTS)}.")
-    Sandbox(folder).fault(node, gpu, messages, linger, logged=not (nvml_only or silent), announced=not silent)
+    Sandbox(folder).fault(
+        node, gpu, messages, linger, logged=not (nvml_only or silent), announced=not silent, cure=cure
+    )
+
+
+@sandbox.command()
+@_folder
+@click.option("--node", required=True)
+@click.option("--swap-gpu", type=int, metavar="I", help="First replace the GPU of this GRES index with a new one.")
+def reboot(folder: Path, node: str, swap_gpu: int | None) -> None:
+    """Cut a node's power and boot it again, without telling Slurm."""
+    cluster = Sandbox(folder)
+    if swap_gpu is not None:
+        cluster.swap_gpu(node, swap_gpu)
+    cluster.reboot(node)
 
 
 @sandbox.command()

@@ -1,4 +1,4 @@
-"""Run as a script on a sandbox node: hands its arguments to the simulated driver, and prints the reply."""
+"""Run as a script on a sandbox node: hands its arguments to the simulated node, and prints the reply."""
 
 import socket
 import sys
@@ -8,5 +8,6 @@ if __name__ == "__main__":
         driver.connect("/run/hardware/driver.sock")
         driver.sendall("\t".join(sys.argv[1:]).encode() + b"\n")
         status, _, output = driver.makefile().read().partition(" ")
-    print(output, end="")
+    # Of the programs that this stands in for, only nvidia-smi complains on its standard output.
+    print(output, end="", file=sys.stdout if status == "0" or sys.argv[1] == "smi" else sys.stderr)
     sys.exit(int(status))

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -21,8 +21,8 @@ from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.rules.book import Rulebook
 from slurmrecover.sandbox import requests
 from slurmrecover.sandbox.enter import run_inside
-from slurmrecover.sandbox.gpu import SimulatedGpu
-from slurmrecover.sandbox.layout import PLAN_FILE, Plan, lay_out
+from slurmrecover.sandbox.gpu import Cure, SimulatedGpu
+from slurmrecover.sandbox.layout import HOLDERS, PLAN_FILE, Plan, lay_out
 from slurmrecover.sandbox.programs import find_programs
 
 _START_TIMEOUT = 60.0
@@ -48,6 +48,8 @@ class Sandbox:
 
     def up(self, plan: Plan) -> None:
         Rulebook(msgspec.convert(plan.settings, config.Config).rules)
+        if unknown := [name for name in plan.holders if name not in HOLDERS]:
+            raise SlurmRecoverError(f"The sandbox has no holder {unknown[0]}; choose from {', '.join(HOLDERS)}.")
         self.plan = plan
         try:
             self._clear_folder()
@@ -62,7 +64,7 @@ class Sandbox:
             command = [sys.executable, "-m", _INIT, str(self.folder)]
             subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", start_new_session=True)
         try:
-            self._wait_until_ready()
+            self._wait_for("The sandbox", self._not_ready)
         except BaseException:
             self.down()
             raise
@@ -123,18 +125,53 @@ class Sandbox:
         return result.stdout.strip()
 
     def fault(
-        self, node: str, gpu: int, messages: list[str], linger: float = 0.0, logged: bool = True, announced: bool = True
+        self,
+        node: str,
+        gpu: int,
+        messages: list[str],
+        linger: float = 0.0,
+        logged: bool = True,
+        announced: bool = True,
+        cure: Cure = "reset",
     ) -> float:
-        """Returns the time of the first kernel line."""
-        if not 0 <= gpu < self.plan.gres_count:
-            raise SlurmRecoverError(f"There is no GPU {gpu}; this sandbox has 0 to {self.plan.gres_count - 1}.")
+        """Returns the time of the first kernel line. `cure` is the weakest remedy that helps."""
+        self._check_gpu(gpu)
         if any(message.startswith("NVRM:" if self.plan.amd else "amdgpu") for message in messages):
             fix = "without" if self.plan.amd else "with"
             raise SlurmRecoverError(f"That fault is for the other maker's GPUs; start the sandbox {fix} --amd.")
-        return self._ask(requests.Inject(self._node(node), gpu, messages, linger, logged, announced), float)
+        return self._ask(requests.Inject(self._node(node), gpu, messages, linger, logged, announced, cure), float)
 
     def gpus(self, node: str) -> list[SimulatedGpu]:
         return self._ask(requests.ListGpus(self._node(node)), list[SimulatedGpu])
+
+    def swap_gpu(self, node: str, gpu: int) -> None:
+        """The driver's pages under /proc show the new GPU from the next boot on."""
+        self._check_gpu(gpu)
+        self._ask(requests.SwapGpu(self._node(node), gpu), type(None))
+
+    def offlined_pages(self, node: str) -> list[int]:
+        """The page frame numbers, in this boot."""
+        return self._ask(requests.ListOfflinedPages(self._node(node)), list[int])
+
+    def reboot(self, node: str) -> None:
+        """Slurm is not told. Returns once slurmd is started and the daemon answers."""
+        self._ask(requests.Reboot(self._node(node)), type(None))
+        self._wait_for("The node", lambda: None if self._status(node) else f"the daemon on {node} does not answer")
+
+    def reboots(self, node: str) -> int:
+        return self._ask(requests.CountReboots(self._node(node)), int)
+
+    def power_off(self, node: str) -> None:
+        """Until `reboot`."""
+        self._ask(requests.PowerOff(self._node(node)), type(None))
+
+    def stop_controller(self) -> None:
+        self._ask(requests.StopController(), type(None))
+
+    def start_controller(self) -> None:
+        """From its saved state. Returns once it answers."""
+        self._ask(requests.StartController(), type(None))
+        self._wait_for("Slurm's controller", lambda: "it does not answer" if self.run("sinfo").returncode else None)
 
     def signal_daemon(self, node: str, number: int) -> None:
         """A daemon that ends of SIGTERM stays down. One that is killed is started again."""
@@ -152,6 +189,10 @@ class Sandbox:
         if name not in self.plan.node_names:
             raise SlurmRecoverError(f"There is no node {given}; this sandbox has n1 to n{self.plan.nodes}.")
         return name
+
+    def _check_gpu(self, gpu: int) -> None:
+        if not 0 <= gpu < self.plan.gres_count:
+            raise SlurmRecoverError(f"There is no GPU {gpu}; this sandbox has 0 to {self.plan.gres_count - 1}.")
 
     def _not_running(self) -> SlurmRecoverError:
         return SlurmRecoverError(
@@ -181,27 +222,31 @@ class Sandbox:
         for name in found:
             (shutil.rmtree if name in _OUR_FOLDERS else os.unlink)(self.folder / name)
 
-    def _wait_until_ready(self) -> None:
+    def _wait_for(self, what: str, lack: Callable[[], str | None]) -> None:
         deadline = time.monotonic() + _START_TIMEOUT
-        while (missing := self._not_ready()) is not None:
+        while (missing := lack()) is not None:
             if self._init_pid() is None:
                 raise SlurmRecoverError((self.folder / "log/init.out").read_text().strip())
             if time.monotonic() > deadline:
-                raise SlurmRecoverError(f"The sandbox did not start ({missing}); see the logs in {self.folder}/log.")
+                raise SlurmRecoverError(f"{what} did not start ({missing}); see the logs in {self.folder}/log.")
             time.sleep(0.05)
 
     def _not_ready(self) -> str | None:
         if not (self.folder / "control.sock").exists():
             return "munge and Slurm's controller are not up"
         for node in self.plan.node_names:
-            try:
-                status = self.ask_daemon(node, wire.AskStatus(), wire.Status)
-            except SlurmRecoverError:
+            if not (status := self._status(node)):
                 return f"the daemon on {node} does not answer"
             if blind := [source for source in status.sources if not source.watching]:
                 return f"{node}: {blind[0].detail}"
         states = self.run("sinfo", "--noheader", "--Node", "--partition=gpu", "--format=%T").stdout.split()
         return None if states == ["idle"] * self.plan.nodes else "Slurm's nodes are not idle"
+
+    def _status(self, node: str) -> wire.Status | None:
+        try:
+            return self.ask_daemon(node, wire.AskStatus(), wire.Status)
+        except SlurmRecoverError:
+            return None
 
     @contextlib.contextmanager
     def _short_path(self, relative: str) -> Iterator[Path]:

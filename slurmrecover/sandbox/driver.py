@@ -1,25 +1,21 @@
-"""One node's simulated GPU driver: it writes the kernel log, and answers NVML and nvidia-smi.
-
-A request is one line of tab-separated words. The reply is a status, a space and the values.
-"""
+"""One node's simulated GPU driver: it suffers faults, writes the kernel log, and answers NVML."""
 
 import asyncio
-import contextlib
 import signal
 import time
 from collections.abc import Sequence
 
-from slurmrecover.sandbox import processes
-from slurmrecover.sandbox.faults import advice_of, port_state_of, readdressed, xid_of
-from slurmrecover.sandbox.gpu import CONTAINED, MODEL, SimulatedGpu
+from slurmrecover.sandbox import hardware, processes
+from slurmrecover.sandbox.faults import advice_of, port_state_of, readdressed, takes_link_down, xid_of
+from slurmrecover.sandbox.gpu import CONTAINED, SimulatedGpu
 from slurmrecover.sandbox.kernel_ring import KernelRing
-from slurmrecover.sandbox.layout import INSIDE, PORT_STATE, Plan
+from slurmrecover.sandbox.layout import INSIDE, Plan
 from slurmrecover.sandbox.requests import Inject
 
-_SUCCESS, _INVALID, _NOT_FOUND, _TIMEOUT, _GPU_LOST = 0, 2, 6, 10, 15
+_SUCCESS, _INVALID, _NOT_FOUND, _NOT_LOADED, _TIMEOUT, _GPU_LOST = 0, 2, 6, 9, 10, 15
 _NO_INSTANCE = 0xFFFFFFFF
 _SINGLE_BIT_EVENT, _DOUBLE_BIT_EVENT, _XID_EVENT = 0x1, 0x2, 0x8
-_SMI_USAGE = "The simulated nvidia-smi knows: no arguments, -L, and --gpu-reset [-i GPU]."
+_ARCHITECTURES = {"hopper": 9, "volta": 5}
 
 
 class _EventSet:
@@ -31,21 +27,35 @@ class _EventSet:
 class Driver:
     def __init__(self, node: str, plan: Plan) -> None:
         self.gpus = plan.gpus_of(node)
+        self.loaded = False
+        self.reset_seconds = plan.reset_seconds
         self._node = node
         self._hardware = INSIDE / "nodes" / node / "hardware"
-        self._reset_seconds = plan.reset_seconds
-        self._by_nvml_index = sorted(self.gpus, key=lambda gpu: gpu.nvml_index)
         self._clients: dict[str, _EventSet] = {}
         self._has_syslog = (self._hardware / "syslog").exists()
         self.kernel_log = KernelRing(self._hardware / "kmsg", plan.clock_lead(node))
 
-    async def listen(self) -> None:
-        self._server = await asyncio.start_unix_server(self._serve, self._hardware / "driver.sock")
-        (self._hardware / "driver.sock").chmod(0o666)
+    @property
+    def by_nvml_index(self) -> list[SimulatedGpu]:
+        return sorted(self.gpus, key=lambda gpu: gpu.nvml_index)
+
+    def peer_of(self, gpu: SimulatedGpu) -> SimulatedGpu | None:
+        return next((each for each in self.gpus if each.pair == gpu.pair and each is not gpu), None)
+
+    def holders_of(self, gpu: SimulatedGpu) -> set[int]:
+        return processes.holding(hardware.device_file(self._hardware, gpu))
+
+    def is_in_use(self, gpu: SimulatedGpu) -> bool:
+        return bool(self._clients or self._users_of(gpu.gres_indexes) or self.holders_of(gpu))
+
+    def swap(self, gres_index: int) -> None:
+        old = self._gpu_at(gres_index)
+        old.hung, old.lost = False, True  # for the calls that still wait for it
+        self.gpus[old.place] = old.replacement()
 
     def inject(self, fault: Inject) -> float:
         """Returns the time of the first line. The processes that it hits die `linger` seconds after it."""
-        gpu = next(gpu for gpu in self.gpus if fault.gpu in gpu.gres_indexes)
+        gpu = self._gpu_at(fault.gpu)
         on_gpu, on_instance = self._users_of(gpu.gres_indexes), self._users_of([fault.gpu])
         # Of the jobs that share a GPU, an error that is contained hits the oldest.
         oldest = min((each.job for each in on_instance), key=int, default=None)
@@ -58,8 +68,7 @@ class Driver:
                 victims, number = set(first_job[:1]), signal.SIGBUS
                 message = message.replace("{pid}", str(first_job[0].pid if first_job else 1))
             if state := port_state_of(message):
-                (self._hardware / PORT_STATE).with_suffix(".new").write_text(state)
-                (self._hardware / PORT_STATE).with_suffix(".new").replace(self._hardware / PORT_STATE)
+                hardware.set_port_state(self._hardware, state)
             if fault.logged:
                 self._log(readdressed(message, gpu, instance))
             if "GPU reset begin" in message:
@@ -71,8 +80,15 @@ class Driver:
             gpu.recovery_action = advice_of(message, gpu.recovery_action)
             if fault.announced:
                 self._raise_events(gpu, xid, instance)
+        if any(map(takes_link_down, fault.messages)):
+            gpu.lose_link(fault.cure)
+        elif any(map(xid_of, fault.messages)):
+            gpu.need(fault.cure)
         asyncio.get_running_loop().call_later(fault.linger, processes.kill, victims, number)
         return began
+
+    def _gpu_at(self, gres_index: int) -> SimulatedGpu:
+        return next(gpu for gpu in self.gpus if gres_index in gpu.gres_indexes)
 
     def _users_of(self, indexes: Sequence[int]) -> list[processes.JobProcess]:
         return [process for process in processes.job_processes(self._node) if not process.gpus.isdisjoint(indexes)]
@@ -91,18 +107,11 @@ class Driver:
                 if events.wanted.get(gpu.nvml_index, 0) & kind:
                     events.queue.put_nowait(f"{gpu.nvml_index} {kind} {data} {instance or _NO_INSTANCE}")
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
-            verb, *arguments = (await reader.readline()).decode().rstrip("\n").split("\t")
-            if verb == "open":
-                await self._hold_open(arguments[0], reader, writer)
-            else:
-                status, values = await self._answer(verb, arguments)
-                writer.write(f"{status} {values}".encode())
-                await writer.drain()
-
-    async def _hold_open(self, pid: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def hold_open(self, pid: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """From nvmlInit until nvmlShutdown or its exit, a process is a client, and blocks resets."""
+        if not self.loaded:
+            writer.write(str(_NOT_LOADED).encode())
+            return
         events = self._clients[pid] = _EventSet()
         try:
             writer.write(b"0")
@@ -111,13 +120,8 @@ class Driver:
             if self._clients.get(pid) is events:
                 del self._clients[pid]
 
-    async def _answer(self, verb: str, arguments: list[str]) -> tuple[int, str]:
+    async def answer(self, verb: str, arguments: list[str]) -> tuple[int, str]:
         match verb, arguments:
-            case "smi", _:
-                return await self._smi(arguments)
-            case "end-job", [job]:
-                processes.kill(each for each in processes.job_processes(self._node) if each.job == job)
-                return _SUCCESS, ""
             case "count", []:
                 return _SUCCESS, str(len(self.gpus))
             case "find", [uuid]:
@@ -132,7 +136,7 @@ class Driver:
                 except asyncio.TimeoutError:
                     return _TIMEOUT, ""
             case _, [index] if index.isdigit() and int(index) < len(self.gpus):
-                return await self._read(verb, self._by_nvml_index[int(index)])
+                return await self._read(verb, self.by_nvml_index[int(index)])
         return _INVALID, ""
 
     async def _read(self, what: str, gpu: SimulatedGpu) -> tuple[int, str]:
@@ -141,39 +145,22 @@ class Driver:
             await asyncio.sleep(0.1)
         if gpu.lost:
             return _GPU_LOST, ""
+        peer = self.peer_of(gpu)
         values = {
             "present": "",
-            "name": MODEL,
+            "name": gpu.model,
+            "architecture": _ARCHITECTURES[gpu.generation],
+            "serial": gpu.serial,
+            "vbios": "96.00.74.00.01",
+            "part": "692-2G520-0200-000",
             "uuid": gpu.uuid,
             "minor": gpu.minor,
             "index": gpu.nvml_index,
             "sram": f"{gpu.sram_worn_out:d}",
             "advice": gpu.recovery_action,
-            "peer": next((each.pci for each in self.gpus if each.pair == gpu.pair and each is not gpu), ""),
+            "peer": peer.pci if peer else "",
+            "link": f"{not gpu.link_down:d}",
             "rows": f"0 {gpu.remapped_rows} {gpu.remap_pending:d} {gpu.remap_failed:d}",
             "ecc": f"{gpu.corrected_errors} {gpu.uncorrected_errors}",
         }
         return (_SUCCESS, str(values[what])) if what in values else (_INVALID, "")
-
-    async def _smi(self, arguments: list[str]) -> tuple[int, str]:
-        match arguments:
-            case [] | ["-L"]:
-                listed = [gpu for gpu in self._by_nvml_index if not gpu.lost]
-                return 0, "".join(f"GPU {gpu.nvml_index}: {MODEL} (UUID: {gpu.uuid})\n" for gpu in listed)
-            case ["--gpu-reset" | "-r"]:
-                return await self._reset(self.gpus)
-            case ["--gpu-reset" | "-r", "-i", name] | ["-i", name, "--gpu-reset" | "-r"]:
-                named = [gpu for gpu in self.gpus if name in (gpu.uuid, str(gpu.nvml_index), f"{gpu.pci}.0")]
-                return await self._reset(named) if named else (6, "No devices were found\n")
-        return 2, _SMI_USAGE + "\n"
-
-    async def _reset(self, gpus: list[SimulatedGpu]) -> tuple[int, str]:
-        for gpu in gpus:
-            if gpu.lost:
-                return 15, f"Unable to determine the device handle for GPU {gpu.pci}.0: GPU is lost.\n"
-            if self._clients or self._users_of(gpu.gres_indexes):
-                return 255, f"GPU {gpu.pci}.0: In use by another client\n"
-        await asyncio.sleep(self._reset_seconds)
-        for gpu in gpus:
-            gpu.reset()
-        return 0, "".join(f"GPU {gpu.pci}.0 was successfully reset.\n" for gpu in gpus)

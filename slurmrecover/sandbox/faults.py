@@ -7,6 +7,7 @@ from slurmrecover.config import Rules
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.rules.book import Rulebook
 from slurmrecover.sandbox.gpu import SimulatedGpu
+from slurmrecover.sandbox.hardware import PORT_ACTIVE, PORT_DOWN
 
 _NO_PROCESS = "pid='<unknown>', name=<unknown>"
 
@@ -18,6 +19,9 @@ def _xid(code: int, text: str) -> str:
 _DOUBLE_BIT = _xid(48, "An uncorrectable double bit error (DBE) has been detected on GPU in the framebuffer.")
 _ROW_MARKED = _xid(63, "Row Remapper: New row (0x0000000002a4c100) marked for remapping, reset gpu to activate.")
 _CONTAINED = _xid(94, "Contained: SM (0x1). RST: No, D-RST: No")
+_LINK_STATUS = "(0x00000001 0x00000000 0x00000000 0x00000000 0x00000000 0x00000000)"
+_LINK_DOWN = "NETIR_LINK_DOWN Fatal"
+_RESET_ADVISED = _xid(154, "GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)")
 
 FAULTS = {
     "contained-ecc": [_DOUBLE_BIT, _ROW_MARKED, _CONTAINED],
@@ -42,21 +46,19 @@ FAULTS = {
     "contained-only": [_CONTAINED],
     "channel-timeout": [_xid(8, "Channel 00000010")],
     "sram-threshold": [_DOUBLE_BIT, _xid(172, "SM, Uncorrectable SRAM error")],
-    "nvlink-fatal": [
-        _xid(149, "NETIR Fatal XC0 i0 Link 04 (0x00000001 0x00000000 0x00000000 0x00000000 0x00000000 0x00000000)"),
-        _xid(154, "GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)"),
-    ],
-    "nvlink-nonfatal": [
-        _xid(
-            145, "RLW_REMAP Nonfatal XC0 i0 Link 04 (0x00000001 0x00000000 0x00000000 0x00000000 0x00000000 0x00000000)"
-        )
-    ],
+    "nvlink-fatal": [_xid(149, f"NETIR Fatal XC0 i0 Link 04 {_LINK_STATUS}"), _RESET_ADVISED],
+    "nvlink-dead": [_xid(149, f"{_LINK_DOWN} XC0 i0 Link 00 {_LINK_STATUS}"), _RESET_ADVISED],
+    "nvlink-nonfatal": [_xid(145, f"RLW_REMAP Nonfatal XC0 i0 Link 04 {_LINK_STATUS}")],
     "nvswitch-fatal": ["nvidia-nvswitch0: SXid (PCI:0000:c1:00.0): 20034, Fatal, Link 12 LTSSM Fault Up"],
     "pcie-fatal": [
         "pcieport 0000:00:00.0: PCIe Bus Error: severity=Uncorrectable (Fatal), type=Transaction Layer, (Receiver ID)"
     ],
     "ib-port-down": ["mlx5_core 0000:5e:00.0 mlx5_0: Port: 1 Link DOWN"],
     "ib-port-up": ["mlx5_core 0000:5e:00.0 mlx5_0: Port: 1 Link ACTIVE"],
+    "host-memory-corrected": [
+        "EDAC MC1: 12 CE memory read error on DIMM_A1 (channel:0 slot:0 page:0x5f3c21 offset:0x40 grain:32 "
+        "syndrome:0x0)"
+    ],
     "host-memory-sigbus": [
         "mce: Uncorrected hardware memory error in user-access at 5f3c21040",
         "Memory failure: 0x5f3c21: Sending SIGBUS to python3:{pid} due to hardware memory corruption",
@@ -106,7 +108,11 @@ def advice_of(message: str, current: int) -> int:
 
 def port_state_of(message: str) -> str | None:
     found = re.search(r": Port: \d+ Link (ACTIVE|DOWN)$", message)
-    return {"ACTIVE": "4: ACTIVE\n", "DOWN": "1: DOWN\n"}[found[1]] if found else None
+    return {"ACTIVE": PORT_ACTIVE, "DOWN": PORT_DOWN}[found[1]] if found else None
+
+
+def takes_link_down(message: str) -> bool:
+    return _LINK_DOWN in message
 
 
 def xid_of(message: str) -> int | None:

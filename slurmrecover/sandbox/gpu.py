@@ -2,8 +2,13 @@
 
 import uuid
 from dataclasses import dataclass
+from typing import Literal, get_args
 
-MODEL = "Simulated H100 80GB HBM3"
+Generation = Literal["hopper", "volta"]
+Cure = Literal["reset", "reload", "reboot", "never"]  # from the weakest remedy on
+_strength = get_args(Cure).index
+_MODELS = {"hopper": "Simulated H100 80GB HBM3", "volta": "Simulated V100-SXM2-32GB"}
+_RESET_REQUIRED = 1
 _END_RUNNING_WORK = {8, 13, 31, 43, 48, 62, 79, 94, 95, 140}
 CONTAINED = {8, 13, 31, 43, 48, 94}  # within one MIG instance
 _FIRST_INSTANCE = 7
@@ -17,7 +22,9 @@ class SimulatedGpu:
     minor: int
     pci: str
     uuid: str
+    serial: str
     instances: int = 0
+    generation: Generation = "hopper"
     corrected_errors: int = 0
     uncorrected_errors: int = 0
     remapped_rows: int = 0
@@ -28,7 +35,16 @@ class SimulatedGpu:
     hung: bool = False
     stuck_calls: int = 0  # of NVML, since it hung
     lost: bool = False
+    link_down: bool = False
+    cure: Cure = "reset"  # the weakest remedy for what ails it
+    link_cure: Cure = "reset"
+    persistence_mode: bool = False
     resets: int = 0
+    reloads: int = 0
+
+    @property
+    def model(self) -> str:
+        return _MODELS[self.generation]
 
     @property
     def gres_indexes(self) -> range:
@@ -67,25 +83,53 @@ class SimulatedGpu:
         self.hung |= xid in _HANG
         return xid in _END_RUNNING_WORK
 
-    def reset(self) -> None:
-        self.resets += 1
-        self.corrected_errors = self.uncorrected_errors = self.recovery_action = 0
-        self.remap_pending = self.hung = False
+    def need(self, cure: Cure) -> None:
+        self.cure = max(self.cure, cure, key=_strength)
+
+    def lose_link(self, cure: Cure) -> None:
+        self.link_down, self.link_cure = True, max(self.link_cure, cure, key=_strength)
+
+    def undergo(self, remedy: Cure) -> None:
+        if remedy != "reset":
+            self.persistence_mode = False  # it ends with the driver
+        if self.lost and remedy != "reboot":
+            return
+        self.resets += remedy == "reset"
+        self.reloads += remedy == "reload"
+        self.corrected_errors = self.uncorrected_errors = 0
+        self.remap_pending = self.hung = self.lost = False
+        if _strength(remedy) >= _strength(self.cure):
+            self.cure, self.recovery_action = "reset", 0
+        else:
+            self.recovery_action = _RESET_REQUIRED
+        if _strength(remedy) >= _strength(self.link_cure):
+            self.link_cure, self.link_down = "reset", False
+
+    def replacement(self) -> "SimulatedGpu":
+        """A new board in the same slot."""
+        slot = (self.place, self.nvml_index, self.minor, self.pci)
+        return SimulatedGpu(*slot, *_identity(self.uuid), self.instances, self.generation)
 
     def information(self) -> str:
         """The driver's page on this GPU under /proc."""
         return (
-            f"Model: \t\t {MODEL}\nGPU UUID: \t {self.uuid}\nBus Type: \t PCIe\n"
+            f"Model: \t\t {self.model}\nGPU UUID: \t {self.uuid}\nBus Type: \t PCIe\n"
             f"Bus Location: \t {self.pci}.0\nDevice Minor: \t {self.minor}\n"
         )
 
 
-def make_gpus(node: str, count: int, instances: int) -> list[SimulatedGpu]:
+def make_gpus(node: str, count: int, instances: int, generation: Generation = "hopper") -> list[SimulatedGpu]:
     """In GRES order. The three numberings differ, so that code which confuses them hits the wrong GPU."""
     gpus = []
     for place in range(count):
         nvml_index = (place + 1) % count
-        identity = uuid.uuid5(uuid.NAMESPACE_DNS, f"{node}-{place}")
+        identity = _identity(f"{node}-{place}")
         pci = f"0000:{0x1A + 0x0D * nvml_index:02x}:00"
-        gpus.append(SimulatedGpu(place, nvml_index, place + 2, pci, f"GPU-{identity}", instances))
+        gpus.append(SimulatedGpu(place, nvml_index, place + 2, pci, *identity, instances, generation))
     return gpus
+
+
+def _identity(seed: str) -> tuple[str, str]:
+    """A UUID and a serial number."""
+    identity = uuid.uuid5(uuid.NAMESPACE_DNS, seed)
+    return f"GPU-{identity}", f"165{identity.int % 10**10:010}"

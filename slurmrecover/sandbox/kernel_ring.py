@@ -14,10 +14,15 @@ class KernelRing:
         self._pipe = os.open(path, os.O_RDWR | os.O_NONBLOCK)
         with contextlib.suppress(OSError):
             fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
-        self._room = fcntl.fcntl(self._pipe, fcntl.F_GETPIPE_SZ) // 2
         self._records: deque[bytes] = deque()
-        self._sequence = 0
         self._clock_lead = clock_lead
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        self._records.clear()
+        self._room = fcntl.fcntl(self._pipe, fcntl.F_GETPIPE_SZ) // 2
+        self._sequence = 0
+        self.rewind()
         self.log("Linux version 6.1.0-sandbox (simulated)")
 
     def log(self, message: str) -> None:

@@ -14,14 +14,15 @@ import yaml
 
 from slurmrecover.bundled import bundled
 from slurmrecover.errors import SlurmRecoverError
-from slurmrecover.sandbox.gpu import SimulatedGpu, make_gpus
+from slurmrecover.sandbox import hardware
+from slurmrecover.sandbox.gpu import Generation, SimulatedGpu, make_gpus
 from slurmrecover.sandbox.programs import Programs
 
 # Inside, the sandbox's folder is mounted here: a short path, free of spaces, as sockets and slurm.conf need.
 INSIDE = Path("/run/sandbox")
 HARDWARE = Path("/run/hardware")
 PLAN_FILE = "sandbox.json"
-PORT_STATE = "sys/class/infiniband/mlx5_0/ports/1/state"
+HOLDERS = ("nvidia-persistenced", "persistence-mode", "nvidia_drm")
 CONTROLLER = "controller"
 _SOURCES = Path(__file__).parent
 
@@ -36,13 +37,15 @@ class Plan(msgspec.Struct, frozen=True):
     mig: int = 0  # instances of each GPU
     shards: int = 0  # of each GPU, or of each instance
     amd: bool = False
+    generation: Generation = "hopper"
+    holders: tuple[str, ...] = ()  # those of HOLDERS that are active at each boot
 
     @property
     def gres_count(self) -> int:
         return self.gpus * (self.mig or 1)
 
     def gpus_of(self, node: str) -> list[SimulatedGpu]:
-        return make_gpus(node, self.gpus, self.mig)
+        return make_gpus(node, self.gpus, self.mig, self.generation)
 
     def clock_lead(self, node: str) -> int:
         return self.clock_skew * (1 + self.node_names.index(node))
@@ -97,27 +100,9 @@ def _write_gres_conf(folder: Path, plan: Plan) -> None:
 
 
 def _lay_out_node(folder: Path, gpus: list[SimulatedGpu], plan: Plan) -> None:
-    for name in ("spool", "run", "hardware/sys/bus/pci/devices"):
+    for name in ("spool", "run"):
         (folder / name).mkdir(parents=True)
-    os.mkfifo(folder / "hardware/kmsg", 0o600)
-    for gpu in gpus:
-        if plan.amd:
-            (folder / f"hardware/sys/bus/pci/drivers/amdgpu/{gpu.pci}.0/drm/renderD{128 + gpu.minor}").mkdir(
-                parents=True
-            )
-        else:
-            information = folder / f"hardware/proc/gpus/{gpu.pci}.0/information"
-            information.parent.mkdir(parents=True)
-            information.write_text(gpu.information())
-        device = folder / f"hardware/sys/devices/pci0000:00/{gpu.port}/{gpu.pci}.0"
-        device.mkdir(parents=True)
-        (folder / f"hardware/sys/bus/pci/devices/{gpu.pci}.0").symlink_to(Path("../../..", *device.parts[-4:]))
-        for instance, (_, minor) in gpu.capabilities().items():
-            access = folder / f"hardware/proc/capabilities/gpu{gpu.minor}/mig/gi{instance}/ci0/access"
-            access.parent.mkdir(parents=True)
-            access.write_text(f"DeviceFileMinor: {minor}\nDeviceFileMode: 292\n")
-    (folder / "hardware" / PORT_STATE).parent.mkdir(parents=True)
-    (folder / "hardware" / PORT_STATE).write_text("4: ACTIVE\n")
+    hardware.lay_out(folder / "hardware", folder.name, gpus, plan.amd)
     paths = {
         "state": f"{INSIDE}/nodes/{folder.name}/state",
         "kernel_log": f"{HARDWARE}/kmsg",
@@ -147,6 +132,8 @@ def _write_programs(folder: Path, programs: Programs) -> None:
     scripts = {
         "slurmrecover": f'exec {python("-m", "slurmrecover")} "$@"',
         "nvidia-smi": f'exec {ask_driver} smi "$@"',
+        "nvidia-persistenced": f"exec {python('-IS', _SOURCES / 'persistenced.py')}",
+        **{name: f'exec {ask_driver} {name} "$@"' for name in ("modprobe", "systemctl", "reboot")},
         "slurm-prolog": f"exec {hook}",
         # A real cluster's cgroups kill whatever a job leaves behind. Without this, orphans would live on.
         "slurm-epilog": f'{ask_driver} end-job "$SLURM_JOB_ID"\nexec {hook}',
@@ -198,6 +185,7 @@ def _slurm_conf(plan: Plan, programs: Programs) -> str:
         f"SlurmdLogFile={INSIDE}/log/slurmd-%n.log",
         f"Prolog={INSIDE}/bin/slurm-prolog",
         f"Epilog={INSIDE}/bin/slurm-epilog",
+        f"RebootProgram={INSIDE}/bin/reboot",
         "ProctrackType=proctrack/linuxproc",
         "TaskPlugin=task/none",
         "MpiDefault=none",

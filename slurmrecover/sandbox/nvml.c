@@ -1,5 +1,7 @@
 /* A stand-in libnvidia-ml.so.1. It forwards each call to the node's simulated driver (driver.py). */
 #define _GNU_SOURCE
+#include <fcntl.h>
+#include <glob.h>
 #include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -10,7 +12,7 @@
 #include <unistd.h>
 
 enum { SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, DRIVER_NOT_LOADED = 9 };
-enum { REPLY_SIZE = 256, RECOVERY_ACTION = 230 };
+enum { REPLY_SIZE = 256, MOST_GPUS = 64, RECOVERY_ACTION = 230 };
 enum { SUPPORTED_EVENTS = 0x1 | 0x2 | 0x8 }; /* single-bit ECC, double-bit ECC, Xid */
 
 typedef void *device_t; /* the NVML index plus one */
@@ -35,6 +37,7 @@ typedef struct {
 } pci_t;
 
 static int session = -1, users;
+static int device_files[MOST_GPUS], open_files;
 
 static unsigned index_of(device_t device) { return (uintptr_t)device - 1; }
 static device_t device_at(unsigned index) { return (device_t)((uintptr_t)index + 1); }
@@ -77,12 +80,27 @@ static int ask_number(const char *what, device_t device, unsigned *number) {
     return status;
 }
 
+static void open_devices(void) {
+    glob_t found;
+    if (glob("/run/hardware/dev/nvidia[0-9]*", 0, NULL, &found) != 0) return;
+    for (size_t each = 0; each < found.gl_pathc && open_files < MOST_GPUS; each++)
+        device_files[open_files++] = open(found.gl_pathv[each], O_RDONLY | O_CLOEXEC);
+    globfree(&found);
+}
+
+static void end_session(void) {
+    while (open_files) close(device_files[--open_files]);
+    close(session);
+    session = -1;
+}
+
 int nvmlInitWithFlags(unsigned flags) {
-    char accepted;
+    char status;
     if (session < 0) {
         if ((session = connect_to_driver()) < 0) return DRIVER_NOT_LOADED;
         dprintf(session, "open\t%d\n", getpid());
-        if (read(session, &accepted, 1) != 1) return DRIVER_NOT_LOADED;
+        if (read(session, &status, 1) != 1 || status != '0') return end_session(), DRIVER_NOT_LOADED;
+        open_devices();
     }
     users++;
     return SUCCESS;
@@ -92,7 +110,7 @@ int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 
 int nvmlShutdown(void) {
     if (session < 0) return UNINITIALIZED;
-    if (--users == 0) close(session), session = -1;
+    if (--users == 0) end_session();
     return SUCCESS;
 }
 
@@ -120,7 +138,17 @@ int nvmlDeviceGetHandleByUUID(const char *uuid, device_t *device) {
 
 int nvmlDeviceGetName(device_t device, char *name, unsigned size) { return ask_text("name", device, name, size); }
 int nvmlDeviceGetUUID(device_t device, char *uuid, unsigned size) { return ask_text("uuid", device, uuid, size); }
+int nvmlDeviceGetSerial(device_t device, char *text, unsigned size) { return ask_text("serial", device, text, size); }
 
+int nvmlDeviceGetVbiosVersion(device_t device, char *text, unsigned size) {
+    return ask_text("vbios", device, text, size);
+}
+
+int nvmlDeviceGetBoardPartNumber(device_t device, char *text, unsigned size) {
+    return ask_text("part", device, text, size);
+}
+
+int nvmlDeviceGetArchitecture(device_t device, unsigned *kind) { return ask_number("architecture", device, kind); }
 int nvmlDeviceGetMinorNumber(device_t device, unsigned *minor) { return ask_number("minor", device, minor); }
 
 int nvmlDeviceGetSramEccErrorStatus(device_t device, sram_status_t *sram) {
@@ -142,8 +170,8 @@ int nvmlDeviceGetNvLinkRemotePciInfo_v2(device_t device, unsigned link, pci_t *f
 
 int nvmlDeviceGetNvLinkState(device_t device, unsigned link, unsigned *active) {
     pci_t far;
-    *active = 1;
-    return nvmlDeviceGetNvLinkRemotePciInfo_v2(device, link, &far);
+    int status = nvmlDeviceGetNvLinkRemotePciInfo_v2(device, link, &far);
+    return status == SUCCESS ? ask_number("link", device, active) : status;
 }
 
 int nvmlDeviceGetRemappedRows(device_t device, unsigned *corrected, unsigned *uncorrected, unsigned *pending,

@@ -1,4 +1,4 @@
-"""Which of the sandbox's processes belong to a job, and which of those count as using a GPU."""
+"""Which of the sandbox's processes belong to a node or a job, and which count as using a GPU."""
 
 import contextlib
 import os
@@ -51,6 +51,43 @@ def leftovers(node: str) -> list[JobProcess]:
     found = list(job_processes(node))
     alive = {(each.job, each.step) for each in found if Path("/proc", each.task).exists()}
     return [each for each in found if (each.job, each.step) not in alive]
+
+
+def holding(file: Path) -> set[int]:
+    """Every node has its files at the same paths, so the name that /proc shows would not tell them apart."""
+    found = set()
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            for link in (entry / "fd").iterdir():
+                with contextlib.suppress(OSError):
+                    if link.readlink().name == file.name and link.samefile(file):
+                        found.add(int(entry.name))
+    return found
+
+
+def on_host(hostname_namespace: int) -> list[int]:
+    """Parents first. Commands that were entered from outside are left out: they are the observer's."""
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if os.path.samestat((entry / "ns/uts").stat(), os.fstat(hostname_namespace)):
+                line = _ancestry(int(entry.name))
+                found += [line] if line[-1] == 1 else []
+    return [line[0] for line in sorted(found, key=len)]
+
+
+def _ancestry(pid: int) -> list[int]:
+    parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    return [pid, *(_ancestry(parent) if parent else [])]
+
+
+def kill_at_once(pids: list[int]) -> bool:
+    """All are stopped first, so that none acts on another's death. Returns whether there were any."""
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+    return bool(pids)
 
 
 def kill(processes: Iterable[JobProcess], number: int = signal.SIGKILL) -> None:

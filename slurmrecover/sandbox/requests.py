@@ -2,6 +2,8 @@
 
 import msgspec
 
+from slurmrecover.sandbox.gpu import Cure
+
 
 class Inject(msgspec.Struct, tag=True):
     node: str
@@ -10,6 +12,7 @@ class Inject(msgspec.Struct, tag=True):
     linger: float
     logged: bool
     announced: bool  # by NVML's events
+    cure: Cure
 
 
 class ListGpus(msgspec.Struct, tag=True):
@@ -25,8 +28,50 @@ class StartDaemon(msgspec.Struct, tag=True):
     node: str
 
 
+class Reboot(msgspec.Struct, tag=True):
+    node: str
+
+
+class PowerOff(msgspec.Struct, tag=True):
+    node: str
+
+
+class CountReboots(msgspec.Struct, tag=True):
+    node: str
+
+
+class SwapGpu(msgspec.Struct, tag=True):
+    node: str
+    gpu: int
+
+
+class ListOfflinedPages(msgspec.Struct, tag=True):
+    node: str
+
+
+class StopController(msgspec.Struct, tag=True):
+    pass
+
+
+class StartController(msgspec.Struct, tag=True):
+    pass
+
+
 class AskPlaces(msgspec.Struct, tag=True):
     """Answered with the descriptors, in the first process, of each node's namespaces and root."""
 
 
-Request = Inject | ListGpus | SignalDaemon | StartDaemon | AskPlaces
+Request = (
+    Inject
+    | ListGpus
+    | SignalDaemon
+    | StartDaemon
+    | Reboot
+    | PowerOff
+    | CountReboots
+    | SwapGpu
+    | ListOfflinedPages
+    | StopController
+    | StartController
+    | AskPlaces
+)

@@ -1,13 +1,39 @@
+import contextlib
 import json
 import os
+import struct
 import subprocess
 import sys
 from pathlib import Path
 
-from cluster import wait_for
+import pytest
+from cluster import Cluster, wait_for
 from users import AS_ORDINARY_USER, run_with_open_checkout
 
+from slurmrecover.sandbox.layout import HOLDERS, Plan
+
 PID_NAMESPACE = "readlink /proc/self/ns/pid"
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
+RELOAD = "modprobe -r nvidia_uvm && modprobe -r nvidia && modprobe nvidia_uvm"
+
+
+@pytest.fixture
+def make_bare_node(tmp_path):
+    """One node whose daemon is stopped, and would not act after a reboot either."""
+    with contextlib.ExitStack() as running:
+
+        def make(**how):
+            plan = Plan(nodes=1, reset_seconds=0, settings={"mode": "observe"}, **how)
+            cluster = running.enter_context(Cluster(tmp_path / "sandbox").running(plan))
+            cluster.stop_daemon()
+            return cluster
+
+        yield make
+
+
+def ask_nvml(cluster, gpu, calls):
+    start = f"from pynvml import *; nvmlInit(); h = nvmlDeviceGetHandleByUUID('{cluster.gpus('n1')[gpu].uuid}')"
+    return cluster.output(sys.executable, "-c", f"{start}; print({calls})")
 
 
 def processes_in(namespace):
@@ -76,6 +102,142 @@ def test_a_jobs_orphans_die_with_it_and_a_gpu_in_use_refuses_a_reset(make_cluste
     assert cluster.processes("987")
     cluster.output("scancel", job)
     wait_for(lambda: not cluster.processes("987"))
+
+
+def test_each_holder_blocks_a_reset_and_is_back_after_a_reboot(make_bare_node):
+    cluster = make_bare_node(holders=HOLDERS)
+    uuid = cluster.gpus("n1")[0].uuid
+    holders = [
+        ("systemctl stop nvidia-persistenced", "systemctl start nvidia-persistenced.service"),
+        (f"nvidia-smi -i {uuid} -pm 0", f"nvidia-smi -i {uuid} -pm 1"),
+        ("modprobe -r nvidia_drm", "modprobe nvidia_drm"),
+        ("exec 7<&-", "exec 7< /run/hardware/dev/nvidia2"),
+    ]
+    look = (
+        "systemctl is-active --quiet nvidia-persistenced; echo $?; cat /proc/[0-9]*/comm | grep -cx nvidia-persiste; "
+        f"nvidia-smi -i {uuid} --query-gpu=persistence_mode --format=csv,noheader; "
+        "ls /run/hardware/sys/module/nvidia_modeset/holders"
+    )
+    reset = f"nvidia-smi --gpu-reset -i {uuid}"
+
+    cluster.output("sh", "-ec", "; ".join(release for release, _ in holders))
+    assert cluster.output("sh", "-c", look).split() == ["3", "0", "Disabled"]
+    for release, restore in holders:
+        assert "In use by another client" in cluster.output("sh", "-c", f"{restore}; {reset}; {release}")
+    cluster.output("sh", "-c", reset)
+    assert cluster.resets() == [1, 0, 0, 0]
+
+    cluster.reboot("n1")
+    assert cluster.output("sh", "-c", look).split() == ["0", "1", "Enabled", "nvidia_drm"]
+
+
+def test_volta_resets_only_whole_pairs(make_bare_node):
+    cluster = make_bare_node(generation="volta")
+    first, second, third, _ = cluster.gpus("n1")
+
+    refused = cluster.run("nvidia-smi", "--gpu-reset", "-i", f"{first.uuid},{third.uuid}")
+    cluster.output("nvidia-smi", "--gpu-reset", "-i", f"{first.uuid},{second.uuid}")
+
+    assert refused.returncode == 255 and "reset together" in refused.stdout
+    assert cluster.resets() == [1, 1, 0, 0]
+    assert ask_nvml(cluster, 1, "nvmlDeviceGetArchitecture(h), nvmlDeviceGetSerial(h)") == f"5 {second.serial}"
+
+
+def test_a_fault_outlasts_the_remedies_weaker_than_its_cure(make_bare_node):
+    cluster = make_bare_node()
+    for gpu, cure in enumerate(["reload", "reboot", "never"]):
+        cluster.break_gpu("contained-ecc", gpu=gpu, cure=cure)
+    cluster.break_gpu("nvlink-dead", gpu=3, cure="reload")
+
+    def advice():
+        return [gpu.recovery_action for gpu in cluster.gpus("n1")]
+
+    cluster.output("nvidia-smi", "--gpu-reset")
+    assert (advice(), ask_nvml(cluster, 3, "nvmlDeviceGetNvLinkState(h, 0)")) == ([1, 1, 1, 0], "0")
+    cluster.output("sh", "-c", RELOAD)
+    assert (advice(), ask_nvml(cluster, 3, "nvmlDeviceGetNvLinkState(h, 0)")) == ([0, 1, 1, 0], "1")
+    cluster.reboot("n1")
+    assert advice() == [0, 0, 1, 0]
+    assert {(gpu.resets, gpu.reloads) for gpu in cluster.gpus("n1")} == {(1, 1)}
+
+
+def test_the_driver_unloads_only_when_nothing_uses_it(make_bare_node):
+    cluster = make_bare_node()
+    client = "import os, pynvml; pynvml.nvmlInit(); os.system(f'ls -l /proc/{os.getpid()}/fd; modprobe -r nvidia')"
+
+    assert "Module nvidia is in use" in cluster.run("modprobe", "-r", "nvidia").stderr
+    cluster.output("modprobe", "-r", "nvidia_uvm")
+    held = cluster.run(sys.executable, "-c", client)
+    assert held.stdout.count("/run/hardware/dev/nvidia") == 4 and "Module nvidia is in use" in held.stderr
+
+    cluster.output("modprobe", "-r", "nvidia")
+    assert cluster.run("nvidia-smi").returncode == 9
+    assert "DriverNotLoaded" in cluster.run(sys.executable, "-c", client).stderr
+
+
+def test_slurm_reboots_one_node_and_takes_it_back(make_cluster):
+    cluster = make_cluster(nodes=2)
+    bystander = cluster.start("--nodelist=n2")
+    before = [cluster.output("cat", BOOT_ID, node=node) for node in ("n1", "n2")]
+    cluster.output("sh", "-c", "mkdir /run/slurmrecover/stale; setsid sleep 987 >/dev/null 2>&1 &")
+
+    cluster.output("scontrol", "reboot", "nextstate=resume", "n1")
+
+    wait_for(lambda: cluster.reboots("n1"))
+    assert cluster.wait_for_run(cluster.start("--nodelist=n1"), 0) == ["n1"]
+    after = [cluster.output("cat", BOOT_ID, node=node) for node in ("n1", "n2")]
+    assert after[0] not in before and after[1] == before[1] != Path(BOOT_ID).read_text().strip()
+    assert not cluster.processes("987") and not (cluster.folder / "nodes/n1/run/stale").exists()
+    assert (cluster.reboots("n1"), cluster.reboots("n2"), cluster.field(bystander, "State")) == (1, 0, "RUNNING")
+
+
+def test_a_node_that_was_off_comes_back_with_a_new_gpu_and_whole_memory(make_bare_node, run_cli):
+    cluster = make_bare_node()
+    cluster.start()
+    cluster.break_gpu("off-the-bus", gpu=1)
+    cluster.break_gpu("remap-failure", gpu=2)
+    old = cluster.gpus("n1")[2]
+    cluster.output("sh", "-c", "printf 0x5f3c210400x7000 > /run/hardware/sys/devices/system/memory/soft_offline_page")
+
+    def page_flags():
+        with (cluster.folder / "nodes/n1/hardware/kpageflags").open("rb") as flags:
+            return struct.unpack("<Q", os.pread(flags.fileno(), 8, 8 * 0x5F3C21))[0]
+
+    assert (cluster.offlined_pages("n1"), page_flags()) == ([7, 0x5F3C21], 1 << 19)
+    cluster.power_off("n1")
+    assert not cluster.processes("1000") and not cluster.processes("slurmd")
+
+    assert run_cli("sandbox", "reboot", cluster.folder, "--node", "n1", "--swap-gpu", "2").returncode == 0
+    _, found_again, new, _ = cluster.gpus("n1")
+    assert not found_again.lost and not new.remap_failed and new.uuid != old.uuid and new.serial != old.serial
+    assert new.uuid in [each.gpu.uuid for each in cluster.status().gpus]
+    assert (cluster.offlined_pages("n1"), page_flags()) == ([], 0)
+    wait_for(lambda: "unexpectedly rebooted" in cluster.drain_reason())
+
+
+def test_the_controller_comes_back_with_its_jobs(make_bare_node):
+    cluster = make_bare_node()
+    job = cluster.start()
+
+    cluster.stop_controller()
+    assert "DOWN" in cluster.run("scontrol", "ping").stdout
+    cluster.start_controller()
+
+    assert cluster.field(job, "State") == "RUNNING"
+
+
+def test_an_ordinary_user_reboots_a_node():
+    sandbox = f"{sys.executable} -m slurmrecover sandbox"
+    look = f'{sandbox} exec $d -- sh -c "cat {BOOT_ID}; systemctl is-active nvidia-persistenced"'
+    script = (
+        f'd=$(mktemp -d); trap "{sandbox} down $d; rm -r $d" EXIT; '
+        f"{sandbox} up $d --nodes 1 --holder nvidia-persistenced >&2; {look}; {sandbox} reboot $d --node n1; {look}"
+    )
+    ran = run_with_open_checkout(f"{AS_ORDINARY_USER} sh -ec '{script}'")
+
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    before, _, after, service = ran.stdout.split()
+    assert before != after and service == "active"
 
 
 def test_a_folder_with_someone_elses_files_is_refused(tmp_path, run_cli):
