@@ -8,9 +8,16 @@ import json
 import os
 import socket
 import sys
+import time
 
 SOCKET = os.environ.get("SLURMRECOVER_SOCKET", "/run/slurmrecover/control.sock")
+ADMIN_SOCKET = os.path.join(os.path.dirname(SOCKET), "admin.sock")
 ANSWER_TIMEOUT = 5.0
+RESTART_SECONDS, PAUSE_SECONDS = 10.0, 0.1
+
+
+def node_list() -> str:
+    return os.environ.get("SLURM_JOB_NODELIST", os.environ.get("SLURM_NODELIST", ""))
 
 
 def describe_job() -> "dict[str, object]":
@@ -22,28 +29,54 @@ def describe_job() -> "dict[str, object]":
         "gpus": [int(index) for index in variable("SLURM_JOB_GPUS", "").split(",") if index.isdigit()],
     }
     if os.environ["SLURM_SCRIPT_CONTEXT"] == "prolog_slurmd":
-        return {"op": "prolog", **job, "attempt": int(variable("SLURM_JOB_RESTART_COUNT", "0"))}
+        attempt = int(variable("SLURM_JOB_RESTART_COUNT", "0"))
+        return {"op": "prolog", **job, "attempt": attempt, "first": is_first_node()}
     exit_codes = (variable("SLURM_JOB_EXIT_CODE", "0"), variable("SLURM_JOB_DERIVED_EC", "0"))
-    several = any(mark in variable("SLURM_JOB_NODELIST", variable("SLURM_NODELIST", "")) for mark in "[,")
+    several = any(mark in node_list() for mark in "[,")
     nodes = int(variable("SLURM_JOB_NUM_NODES", "2" if several else "1"))
     return {"op": "epilog", **job, "nodes": nodes, "failed": any(code != "0" for code in exit_codes)}
 
 
-def tell_daemon() -> None:
-    message = describe_job()
+def is_first_node() -> bool:
+    """Of a list such as gpu[07-09],login."""
+    first = node_list()
+    while "[" in first.partition(",")[0]:
+        before, _, rest = first.partition("[")
+        numbers, _, after = rest.partition("]")
+        first = before + numbers.replace(",", "-").partition("-")[0] + after
+    first = first.partition(",")[0]
+    return os.environ.get("SLURMD_NODENAME") == first
+
+
+def tell_daemon(message: "dict[str, object]") -> None:
     with socket.socket(socket.AF_UNIX) as daemon:
         daemon.settimeout(ANSWER_TIMEOUT)
-        daemon.connect(SOCKET)
+        daemon.connect(ADMIN_SOCKET if os.path.exists(ADMIN_SOCKET) else SOCKET)
         daemon.sendall(json.dumps(message).encode() + b"\n")
         replies = daemon.makefile("rb")
         hold = json.loads(replies.readline()).get("seconds")
         if hold:
+            message["held"] = True
             daemon.settimeout(hold + ANSWER_TIMEOUT)
-            replies.readline()
+            json.loads(replies.readline())
+
+
+def main() -> None:
+    """A job that leaves its epilog cannot be recovered, so that waits for a daemon that has crashed to come back."""
+    message, pauses = describe_job(), int(RESTART_SECONDS / PAUSE_SECONDS)
+    while True:
+        try:
+            return tell_daemon(message)
+        except (ConnectionError, ValueError, FileNotFoundError) as error:
+            was_stopped = isinstance(error, FileNotFoundError) and not message.get("held")
+            if was_stopped or not (message.get("failed") or message.get("held")) or not pauses:
+                raise
+        pauses -= 1
+        time.sleep(PAUSE_SECONDS)
 
 
 if __name__ == "__main__":
     try:
-        tell_daemon()
+        main()
     except Exception as error:
         print(f"slurmrecover: going on without the daemon ({error!r})", file=sys.stderr)

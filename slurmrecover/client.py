@@ -25,10 +25,11 @@ def current_job() -> int | None:
 
 def ask(request: wire.Request, reply: type[_Reply], timeout: float = 30.0, path: Path | None = None) -> _Reply:
     path = path or wire.socket_path()
+    for_admins = path.with_name(wire.ADMIN_SOCKET)
     try:
         with socket.socket(socket.AF_UNIX) as daemon:
             daemon.settimeout(timeout)
-            daemon.connect(str(path))
+            daemon.connect(str(for_admins if os.access(for_admins, os.W_OK) else path))
             daemon.sendall(msgspec.json.encode(request) + b"\n")
             with daemon.makefile("rb") as stream:
                 line = stream.readline()

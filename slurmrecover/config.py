@@ -1,6 +1,7 @@
 """The daemon's settings."""
 
 import os
+from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,11 +10,23 @@ import msgspec
 from msgspec import Meta
 
 from slurmrecover import settings_file
-from slurmrecover.core.faults import Culprit, Remedy, Restart, Scope, Severity
+from slurmrecover.core.faults import Culprit, Remedy, Restart, Rung, Scope, Severity
 from slurmrecover.core.state import Policy
 from slurmrecover.settings_file import AbsolutePath, ConfigError, Deadline, Duration, Section
 
 DEFAULT_PATH = Path("/etc/slurmrecover/config.yaml")
+Count = Annotated[int, Meta(ge=0)]
+Holder = Annotated[
+    str,
+    Meta(pattern=r"^(module:\w+|\w[\w@.-]*)$", description="a systemd unit, module:NAME or persistence-mode"),
+]
+CommandLine = Annotated[
+    str,
+    Meta(
+        pattern=r"""^\s*/(?:[^"'\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")*$""",
+        description="a command that begins with an absolute path, and whose quotes are closed",
+    ),
+]
 
 
 class Mode(Enum):
@@ -26,17 +39,45 @@ class Actions(Section, frozen=True):
     drain: bool = True
     requeue: bool = True
     reset: bool = True
+    reload: bool = False
+    reboot: bool = False
+    offline_pages: bool = False
     partitions: tuple[str, ...] = ()
+
+
+class Budgets(Section, frozen=True):
+    drains: Count = 2
+    drain_percent: Annotated[float, Meta(ge=0, le=100)] = 5.0
+    resets: Count = 3
+    reboots: Count = 2
+    window: Deadline = 7 * 86400.0
+    pages: Annotated[int, Meta(ge=0, le=65536)] = 256
+
+
+class Repair(Section, frozen=True):
+    holders: tuple[Holder, ...] = ()
+    move_jobs: bool = True
+    settle: Duration = 60.0
+    check: CommandLine | None = None
+    check_timeout: Deadline = 900.0
+    reboot_timeout: Deadline = 900.0
+    probation: Duration = 86400.0
+    page_errors: Annotated[int, Meta(ge=1)] = 10
+    page_window: Deadline = 86400.0
 
 
 class Jobs(Section, frozen=True):
     consent: Literal["requeue", "recover"] = "requeue"
-    restarts: Annotated[int, Meta(ge=0)] = 5
+    restarts: Count = 5
+    blind_restarts: Count = 1
+    most_restarts: Count = 20
     default_grace: Duration = 30.0
     max_grace: Duration = 600.0
     flush_slack: Deadline = 30.0
     flush_timeout: Deadline = 1200.0
     epilog_grace: Duration = 1.0
+    takeover: Deadline = 20.0
+    stuck_timeout: Deadline = 120.0
     hold_limit: Duration = 300.0
     boost: bool = True
     start_timeout: Duration = 600.0
@@ -86,6 +127,8 @@ class Paths(Section, frozen=True):
     syslog: AbsolutePath | None = None
     driver_proc: AbsolutePath = "/proc/driver/nvidia"
     sysfs: AbsolutePath = "/sys"
+    devices: AbsolutePath = "/dev"
+    page_flags: AbsolutePath = "/proc/kpageflags"
 
 
 class Rule(Section, frozen=True, omit_defaults=True):
@@ -117,6 +160,8 @@ class Rules(Section, frozen=True):
 class Config(Section, frozen=True):
     mode: Mode = Mode.OBSERVE
     actions: Actions = Actions()
+    budgets: Budgets = Budgets()
+    repair: Repair = Repair()
     jobs: Jobs = Jobs()
     keeper: Keeper = Keeper()
     faults: Faults = Faults()
@@ -131,6 +176,9 @@ class Config(Section, frozen=True):
         return Policy(
             needs_opt_in=self.jobs.consent == "recover",
             restarts=self.jobs.restarts,
+            blind_restarts=self.jobs.blind_restarts,
+            most_restarts=self.jobs.most_restarts,
+            boost=self.jobs.boost,
             default_grace=self.jobs.default_grace,
             max_grace=self.jobs.max_grace,
             poison_margin=self.jobs.poison_margin,
@@ -138,7 +186,24 @@ class Config(Section, frozen=True):
             blame_window=self.faults.blame_window,
             suspect_users=self.faults.suspect_users,
             suspect_window=self.faults.suspect_window,
+            rungs=tuple(rung for rung in Rung if getattr(self.actions, rung.value)),
+            resets=self.budgets.resets,
+            reboots=self.budgets.reboots,
+            budget_window=self.budgets.window,
+            probation=self.repair.probation,
+            moves_jobs=self.repair.move_jobs,
+            has_check=self.repair.check is not None,
+            page_errors=self.repair.page_errors,
+            page_window=self.repair.page_window,
+            pages=self.budgets.pages,
         )
+
+
+@dataclass
+class Settings:
+    """The config that is in force. A reload replaces it."""
+
+    now: Config
 
 
 def load(path: Path) -> Config:

@@ -1,29 +1,22 @@
-"""Whether the mode and the config allow an action right now."""
+"""Whether the mode and the config allow an action."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 from slurmrecover.config import Config, Mode
+
+Deed = Literal["drain", "requeue", "reset", "reload", "reboot", "offline_pages"]
 
 
 class WithheldError(Exception):
     """Its message completes the sentence "Would have ..., but"."""
 
 
-class Permission:
-    def __init__(self, config: Config, paused: Callable[[], bool]) -> None:
-        self._config = config
-        self._paused = paused
-
-    @property
-    def mode(self) -> Mode:
-        return Mode.PAUSED if self._paused() else self._config.mode
-
-    def require(self, action: Literal["drain", "requeue", "reset"], partitions: Sequence[str] | None = None) -> None:
-        allowed = self._config.actions
-        if self.mode is not Mode.ACT:
-            raise WithheldError(f"the mode is {self.mode.value}")
-        if not getattr(allowed, action):
-            raise WithheldError(f"actions.{action} is off")
-        if allowed.partitions and partitions is not None and set(partitions).isdisjoint(allowed.partitions):
-            raise WithheldError(f"actions.partitions does not list {' or '.join(partitions)}")
+def require(config: Config, deed: Deed | None, partitions: Sequence[str] | None = None) -> None:
+    allowed = config.actions
+    if config.mode is not Mode.ACT:
+        raise WithheldError(f"the mode is {config.mode.value}")
+    if deed and not getattr(allowed, deed):
+        raise WithheldError(f"actions.{deed} is off")
+    if allowed.partitions and partitions is not None and set(partitions).isdisjoint(allowed.partitions):
+        raise WithheldError(f"actions.partitions does not list {' or '.join(partitions)}")

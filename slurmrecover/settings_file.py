@@ -145,6 +145,8 @@ def _advice(info: msgspec.inspect.Type, node: yaml.Node, error: Exception) -> st
     match info:
         case msgspec.inspect.UnionType(types=[only, msgspec.inspect.NoneType()]):
             return _advice(only, node, error)
+        case msgspec.inspect.Metadata(extra_json_schema={"description": wanted}):
+            return f"{given} is not {wanted}"
         case msgspec.inspect.EnumType(cls=kind):
             return f"{given} is not one of {', '.join(member.value for member in kind)}"
         case msgspec.inspect.LiteralType(values=choices):
@@ -155,6 +157,8 @@ def _advice(info: msgspec.inspect.Type, node: yaml.Node, error: Exception) -> st
             return f"{given} is not a whole number of {least or 0} or more"
         case msgspec.inspect.VarTupleType() if not isinstance(node, yaml.SequenceNode):
             return f"{given} is not a list; write it in brackets, like [a, b]"
+        case msgspec.inspect.VarTupleType(msgspec.inspect.Metadata(extra_json_schema={"description": wanted})):
+            return str(error) if "twice" in str(error) else f"each entry must be {wanted}"
     if "matching regex" in str(error):
         return f"{given} is not an absolute path"
     return re.sub(r"^Expected", "expected", str(error).splitlines()[0].replace("`", ""))

@@ -10,11 +10,13 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from slurmrecover.core.faults import Gpu
-from slurmrecover.core.state import Poller
+from slurmrecover.core.readings import Reading
+from slurmrecover.core.state import Attempt, Poller
 from slurmrecover.core.trail import Interruption
 
 VERSION = 1
 DEFAULT_SOCKET = Path("/run/slurmrecover/control.sock")
+ADMIN_SOCKET = "admin.sock"  # beside it, and closed to users, so that no crowd of theirs delays a hook
 MOST_EVENTS = 10_000
 Number = Annotated[int, Meta(ge=0, lt=2**62)]
 
@@ -32,6 +34,7 @@ class Prolog(Message, tag="prolog"):
     uid: int
     gpus: frozenset[int]
     attempt: int
+    first: bool = False  # of the job's nodes, where its batch script runs
 
 
 class Epilog(Message, tag="epilog"):
@@ -76,7 +79,20 @@ class SetPause(Message, tag="pause"):
     paused: bool
 
 
-Request = Prolog | Epilog | AskKeeper | Poll | Report | AskHistory | AskStatus | AskEvents | SetPause
+class Release(Message, tag="release"):
+    pass
+
+
+class Reload(Message, tag="reload"):
+    pass
+
+
+class AskEvidence(Message, tag="evidence"):
+    pass
+
+
+ForAdmins = Prolog | Epilog | SetPause | Release | Reload | AskEvidence
+Request = ForAdmins | AskKeeper | Poll | Report | AskHistory | AskStatus | AskEvents
 
 
 class Done(Struct):
@@ -119,6 +135,7 @@ class GpuStatus(Struct):
     gpu: Gpu
     condition: str
     jobs: list[int]
+    probation_ends: float | None = None
 
 
 class IncidentStatus(Struct):
@@ -128,6 +145,7 @@ class IncidentStatus(Struct):
     phase: str
     at: float
     verdict: str
+    quarantined: bool = False
 
 
 class RecoveryStatus(Struct):
@@ -143,6 +161,7 @@ class Status(Struct):
     gpus: list[GpuStatus]
     incidents: list[IncidentStatus]
     recoveries: list[RecoveryStatus]
+    problems: list[str] = []
 
 
 class JournalEvent(Struct):
@@ -156,6 +175,39 @@ class JournalEvent(Struct):
 
 class Events(Struct):
     events: list[JournalEvent]
+
+
+class Reloaded(Struct):
+    needs_restart: list[str]  # the sections that changed, but count only from the next start
+
+
+class Finding(Struct):
+    """One part at fault."""
+
+    incident: int
+    part: str
+    cause: str
+    phase: str
+    verdict: str
+    at: float
+    faults: int
+    lines: list[str]
+    gpu: Gpu | None
+    uuid: str | None
+    slot: str | None
+    before_repair: Reading | None
+    now: Reading | None
+    unreadable: str
+    attempts: list[Attempt]
+    events: list[JournalEvent]
+
+
+class Evidence(Struct):
+    node: str
+    at: float
+    machine: dict[str, str | None]
+    findings: list[Finding]
+    offline_pages: list[int]
 
 
 class Refusal(Struct):

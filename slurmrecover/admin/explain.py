@@ -36,7 +36,7 @@ class Explanation(Struct):
 
 
 def explain(job: str, settings: config.Slurm) -> Explanation:
-    if not re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?", job):
+    if not re.fullmatch(r"[0-9]{1,10}([_+][0-9]{1,10})?", job):
         raise SlurmRecoverError(f"{job!r} is not a job id; give one like 1234, or 1234_7 for a task of an array.")
     return asyncio.run(_explain(job, SlurmCommands(settings)))
 
@@ -92,6 +92,8 @@ def _paragraph(hit: Interruption, said: list[str]) -> list[str]:
         f"  Cause:   {'the hardware, or your code' if hit.doubtful else 'the hardware or its driver, not your code'}.",
         f"  Saved:   {_saved(hit)}",
     ]
+    if hit.moved:
+        lines.append("  Moved:   the fault did not hit this job, but the repair needed its GPUs.")
     if hit.suspect_since is not None:
         lines.append(f"  Suspect: what it computed from {_clock(hit.suspect_since)} on. Checkpointer discards that.")
     lines += [f"  Note:    {remark}" for remark in hit.remarks if remark not in said]

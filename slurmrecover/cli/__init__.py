@@ -16,6 +16,8 @@ _MODULES = {
     "explain": "explain",
     "notice": "notice",
     "pause": "pause",
+    "release": "release",
+    "report": "report",
     "resume": "pause",
     "sandbox": "sandbox",
     "scan": "scan",

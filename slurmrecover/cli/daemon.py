@@ -10,4 +10,4 @@ from slurmrecover.daemon.main import run
 @click.option("--config", "path", type=click.Path(path_type=Path), help=f"[default: {config.DEFAULT_PATH}]")
 def daemon(path: Path | None) -> None:
     """Watch this node's GPUs, and recover from their faults."""
-    run(config.load(path) if path else config.load_default())
+    run(path)

@@ -1,27 +1,42 @@
 import click
 
 from slurmrecover import client, wire
+from slurmrecover.admin import cluster_pause
 from slurmrecover.cli.output import json_option, print_json
 
-
-@click.command()
-@json_option
-def pause(as_json: bool) -> None:
-    """Have this node's daemon start no drain, requeue or reset."""
-    _set(True, as_json)
+_cluster_option = click.option("--cluster", is_flag=True, help="For every node. It works on any node of the cluster.")
 
 
 @click.command()
+@_cluster_option
 @json_option
-def resume(as_json: bool) -> None:
+def pause(cluster: bool, as_json: bool) -> None:
+    """Have this node's daemon start no drain, requeue or repair."""
+    (_set_cluster if cluster else _set_node)(True, as_json)
+
+
+@click.command()
+@_cluster_option
+@json_option
+def resume(cluster: bool, as_json: bool) -> None:
     """End a pause, and take up the faults that came during it."""
-    _set(False, as_json)
+    (_set_cluster if cluster else _set_node)(False, as_json)
 
 
-def _set(paused: bool, as_json: bool) -> None:
+def _set_cluster(paused: bool, as_json: bool) -> None:
+    cluster_pause.switch(paused)
+    if as_json:
+        print_json({"cluster_paused": paused})
+    else:
+        click.echo("The cluster is paused." if paused else "The cluster's pause is over. A node's own pause stays.")
+
+
+def _set_node(paused: bool, as_json: bool) -> None:
     status = client.ask(wire.SetPause(paused), wire.Status)
+    why = ", as its config says" if status.mode == "paused" and not paused else ""
+    if not paused and status.mode != "observe" and cluster_pause.is_on():
+        status.mode, why = "paused", ", as the whole cluster is; end that with --cluster"
     if as_json:
         print_json(status)
     else:
-        by_config = ", as its config says" if status.mode == "paused" and not paused else ""
-        click.echo(f"The mode of {status.node} is {status.mode}{by_config}.")
+        click.echo(f"The mode of {status.node} is {status.mode}{why}.")

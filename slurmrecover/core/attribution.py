@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from slurmrecover.core import recovery
+from slurmrecover.core import consent, ladder, recovery
 from slurmrecover.core.faults import Fault, Restart, Scope
 from slurmrecover.core.jobs import JobRecord
 from slurmrecover.core.messages import Action, Note, Occupant, Poison, Survey
@@ -106,8 +106,38 @@ def on_survey(state: NodeState, incident: Incident, occupants: tuple[Occupant, .
         for occupant in exposed:
             if _is_victim(state, fault, occupant, incident.shared, now):
                 yield from _hit(state, incident, fault, occupant, now)
+    yield from _move_those_in_the_way(state, incident, occupants, now)
     if not found and incident.phase is RepairPhase.SURVEYING:
         yield Note("node", f"No job from before the fault is left on {incident.place}.", incident=incident.id)
+
+
+def ask_who_can_move(state: NodeState) -> Iterator[Action]:
+    for incident in state.incidents.values():
+        if incident.phase is RepairPhase.AWAITING_IDLE and not incident.surveying:
+            unasked = [job for job in _movable(state, incident) if not job.in_the_way]
+            for job in unasked:
+                job.in_the_way = True
+            yield from survey_again(incident) if unasked else ()
+
+
+def _movable(state: NodeState, incident: Incident) -> list[Job]:
+    """Jobs that keep a repair waiting, and have shown that they can save their state."""
+    is_due = incident.phase is RepairPhase.AWAITING_IDLE and incident.rung in state.policy.rungs
+    if not is_due or incident.can_wait or not state.policy.moves_jobs:
+        return []
+    able = (job for job in state.jobs.values() if job.pollers and not job.hit and not job.ending)
+    return [job for job in able if ladder.waits_for(state, incident, job.id, job.gpus)]
+
+
+def _move_those_in_the_way(
+    state: NodeState, incident: Incident, occupants: tuple[Occupant, ...], now: float
+) -> Iterator[Action]:
+    for job in _movable(state, incident):
+        for occupant in occupants:
+            record = occupant.record
+            if record.running and _known(state, occupant) is job and not consent.refusal(state.policy, record):
+                job.hit = True
+                yield from recovery.begin(state, incident, incident.cause, job, occupant, now, moved=True)
 
 
 def _is_victim(state: NodeState, fault: Fault, occupant: Occupant, shared: bool, now: float) -> bool:

@@ -18,12 +18,21 @@ class _Ranked(Enum):
 
 class Remedy(_Ranked):
     NONE = "none"
+    RESET_WHEN_IDLE = "reset-when-idle"
     RESTART_APP = "restart-app"
     AWAIT_LINK = "await-link"
     RESET_GPU = "reset-gpu"
     REBOOT = "reboot"
     DRAIN = "drain"
     REPLACE = "replace"
+
+
+class Rung(_Ranked):
+    """The repairs that need no person, mildest first."""
+
+    RESET = "reset"
+    RELOAD = "reload"
+    REBOOT = "reboot"
 
 
 class Severity(_Ranked):
@@ -69,6 +78,7 @@ class Diagnosis(Struct, frozen=True, omit_defaults=True):
     memory: bool = False  # a repair must leave no row or page waiting
     symptom: bool = False  # it follows from another fault of the same part
     collateral: bool = False  # it follows from a fault of any part
+    can_wait: bool = False  # its repair gives way to any job
 
     @property
     def needs_repair(self) -> bool:

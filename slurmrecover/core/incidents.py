@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from slurmrecover.core import attribution, repair, suspicion
-from slurmrecover.core.faults import ANY_CODE, Culprit, Fault, Remedy, Restart
+from slurmrecover.core import attribution, ladder, repair, suspicion
+from slurmrecover.core.faults import ANY_CODE, Culprit, Fault, Remedy, Restart, Rung
 from slurmrecover.core.messages import Action, Note
 from slurmrecover.core.state import Incident, NodeState
 from slurmrecover.core.state import RepairPhase as Phase
@@ -20,8 +20,28 @@ _AFTERMATH_SECONDS = 600.0
 def on_fault(state: NodeState, fault: Fault) -> Iterator[Action]:
     for each in traced(state, fault):
         yield from _take(state, each)
+        if each.diagnosis.remedy is Remedy.RESET_WHEN_IDLE and each.gpu:
+            state.put_off = state.put_off | {each.gpu: each}
         if implied := suspicion.across_users(state, each) or _confirmed(state, each):
             yield from _take(state, implied)
+
+
+def start_resets_that_can_wait(state: NodeState, now: float) -> Iterator[Action]:
+    """Called when a GPU may have become idle. One GPU at a time, and never beside another repair."""
+    if Rung.RESET not in state.policy.rungs or any(map(_holds_node, state.open_repairs())):
+        return
+    in_use = {index for job in state.jobs.values() if not job.ending for index in job.gpus}
+    for gpu in state.gpus:
+        fault = state.put_off.get(gpu.pci)
+        if fault and gpu.index is not None and gpu.index not in in_use and ladder.may_reset_early(state, gpu, now):
+            due = replace(fault.diagnosis, remedy=Remedy.RESET_GPU, symptom=True, can_wait=True)
+            due = replace(due, explanation=f"{due.explanation}, and the GPU is idle")
+            yield from _take(state, replace(fault, diagnosis=due, at=now, again=0.0, wall=state.epoch + now))
+            return
+
+
+def _holds_node(incident: Incident) -> bool:
+    return incident.drained_at is not None or repair.is_active(incident) or incident.can_wait
 
 
 def traced(state: NodeState, fault: Fault) -> list[Fault]:
@@ -51,7 +71,7 @@ def _take(state: NodeState, fault: Fault) -> Iterator[Action]:
     else:
         incident = _open(state, fault, incident)
         yield _announce(state, incident, fault)
-        yield from _respond(incident)
+        yield from _respond(state, incident)
     if fault.diagnosis.restart is not Restart.NONE:
         yield from attribution.ask_about_failures(state)
     if fault.diagnosis.taints:
@@ -64,9 +84,9 @@ def _take(state: NodeState, fault: Fault) -> Iterator[Action]:
 def _belongs(state: NodeState, incident: Incident, fault: Fault) -> bool:
     diagnosis, gap = fault.diagnosis, fault.at - incident.last_at
     if diagnosis.is_urgent and _after_reset(incident, fault):
-        return incident.phase is Phase.VERIFYING and diagnosis.remedy is not Remedy.AWAIT_LINK
+        return incident.phase in repair.CHECKING and diagnosis.remedy is not Remedy.AWAIT_LINK
     is_over = incident.phase in (Phase.RESUMING, Phase.CLOSED) and incident.strongest.diagnosis.needs_repair
-    if diagnosis.needs_repair and is_over and not _is_repeat(incident, fault):
+    if diagnosis.needs_repair and is_over and (incident.can_wait or not _is_repeat(incident, fault)):
         return False
     if repair.is_active(incident):
         return True
@@ -121,9 +141,11 @@ def _open(state: NodeState, fault: Fault, earlier: Incident | None) -> Incident:
     state.incident_count += 1
     gpu = next((gpu for gpu in state.gpus if gpu.pci == fault.gpu), None)
     incident = state.incidents[fault.subject] = Incident(state.incident_count, fault.subject, gpu, (fault,), fault.at)
+    incident.uuid = gpu.uuid if gpu else ""
     if earlier is not None and earlier.phase is not Phase.CLOSED:
         # What the part was waiting for, it still needs.
-        incident.verdict = earlier.verdict
+        incident.verdict, incident.quarantined = earlier.verdict, earlier.quarantined
+        incident.uuid, incident.last_known = incident.uuid or earlier.uuid, earlier.last_known
         if not (incident.pci and fault.diagnosis.needs_repair):
             waiting = (each for each in earlier.faults if each.diagnosis.needs_repair)
             incident.faults += tuple(each for each in waiting if each.identity != fault.identity)[:_MOST_FAULTS]
@@ -141,7 +163,10 @@ def _merge(state: NodeState, incident: Incident, fault: Fault) -> Iterator[Actio
     incident.last_at = max(incident.last_at, fault.at)
     incident.count += 1
     if fault.diagnosis.is_urgent and _after_reset(incident, fault):
-        yield from repair.condemn(incident, f"it faulted again after its repair ({fault.label})")
+        incident.flaw = f"it faulted again after its repair ({fault.label})"
+    if incident.phase is Phase.AWAITING_BUDGET and fault.diagnosis.hits_jobs and not incident.surveying:
+        # Without a drain, new jobs land on it.
+        yield from attribution.survey_again(incident) if _has_newcomer(state, incident, fault) else ()
     faults, identity = incident.faults, fault.identity
     for place, known in enumerate(faults):
         if known.identity == identity:
@@ -159,20 +184,20 @@ def _merge(state: NodeState, incident: Incident, fault: Fault) -> Iterator[Actio
     incident.faults += (fault,)
     now = incident.strongest.diagnosis
     if now.needs_repair > before.needs_repair or (widens and incident.phase is Phase.CLOSED and not now.needs_repair):
-        yield from _respond(incident)
+        yield from _respond(state, incident)
         return
-    if now.needs_repair and (verdict := repair.verdict_from_faults(incident)) and not incident.verdict:
-        yield from repair.condemn(incident, verdict)
-    elif fault.diagnosis.remedy is Remedy.AWAIT_LINK and incident.phase in (Phase.AWAITING_LINK, Phase.VERIFYING):
+    if fault.diagnosis.needs_repair:
+        yield from repair.reconsider(state, incident)
+    if fault.diagnosis.remedy is Remedy.AWAIT_LINK and incident.phase in (Phase.AWAITING_LINK, Phase.VERIFYING):
         incident.reset_at = None
         yield from repair.enter(incident, Phase.AWAITING_LINK)  # for this port too
     if widens:
         yield from attribution.survey_again(incident)
 
 
-def _respond(incident: Incident) -> Iterator[Action]:
+def _respond(state: NodeState, incident: Incident) -> Iterator[Action]:
     if incident.strongest.diagnosis.needs_repair:
-        incident.verdict = incident.verdict or repair.verdict_from_faults(incident)
+        ladder.plan(state, incident)
         yield from repair.enter(incident, Phase.DRAINING)
     elif any(fault.diagnosis.hits_jobs for fault in incident.faults):
         yield from repair.enter(incident, Phase.SURVEYING)

@@ -5,6 +5,7 @@ from enum import Enum
 from msgspec import Struct
 
 REASON_PREFIX = "slurmrecover:"
+TOP_PRIORITY = 4294967293
 _FAILURE_REASONS = {"NonZeroExitCode", "JobLaunchFailure", "RaisedSignal", "OutOfMemory"}
 
 
@@ -26,6 +27,17 @@ class JobRecord(Struct, frozen=True):
     started_wall: float | None
     comment: str
     admin_comment: str
+    reservation: str = ""
+
+    @property
+    def whole(self) -> str:
+        """The name of all that is requeued with it: of a heterogeneous job, the leader's id."""
+        return self.target.partition("+")[0]
+
+    @property
+    def run(self) -> str:
+        """The same on each node of this run."""
+        return f"{self.whole if '+' in self.target else self.id}-{self.restarts}"
 
     @property
     def running(self) -> bool:
@@ -38,6 +50,21 @@ class JobRecord(Struct, frozen=True):
     @property
     def pending(self) -> bool:
         return self.state == "PENDING"
+
+    @property
+    def queued(self) -> bool:
+        return self.pending or self.state in ("REQUEUED", "REQUEUE_HOLD", "SPECIAL_EXIT")
+
+
+def fence_name(run: str) -> str:
+    return f"slurmrecover-{run}"
+
+
+class OutputFiles(Struct, frozen=True):
+    """Where Slurm writes a batch script's output. The owner chose these paths, so only the owner opens them."""
+
+    uid: int
+    paths: tuple[str, ...]
 
 
 class Fate(Enum):
@@ -71,6 +98,8 @@ class NodeRecord(Struct, frozen=True):
     out_of_service: bool
     reason: str
     partitions: tuple[str, ...]
+    rebooting: bool = False  # someone has asked Slurm for a reboot, which is not over
+    slurmd_started_wall: float | None = None
 
     @property
     def ours(self) -> bool:
@@ -114,8 +143,13 @@ class Room(Enum):
     NONE = "none"
 
 
-def find_room(cluster: list[Capacity], bad_node: str, allocation: Allocation) -> Room:
-    """Whether the job could start now. It errs towards NONE, which only keeps the fence up for longer."""
+def find_room(
+    cluster: list[Capacity], bad_node: str, allocation: Allocation, pool: tuple[str, ...] | None = None
+) -> Room:
+    """Whether the job could start now. It errs towards NONE, which only keeps the fence up for longer.
+
+    `pool` is the nodes of the job's reservation, if it has one.
+    """
     by_name = {node.name: node for node in cluster}
     lost = {name for name in allocation.nodes if name not in by_name or not by_name[name].usable}
     features = by_name[bad_node].features if allocation.has_constraint and bad_node in by_name else frozenset()
@@ -124,7 +158,7 @@ def find_room(cluster: list[Capacity], bad_node: str, allocation: Allocation) ->
         for node in by_name.values()
         if node.name not in (*allocation.nodes, *allocation.excluded)
         and node.usable
-        and not node.reserved
+        and (not node.reserved if pool is None else node.name in pool)
         and (node.empty or not allocation.whole_node)
         and node.free.cover(allocation.share)
         and node.features >= features

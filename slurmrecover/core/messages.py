@@ -24,10 +24,19 @@ class Outcome(Enum):
     SPARE = "spare"
     OWN_NODES = "own-nodes"
     NO_ROOM = "no-room"
+    OVER_BUDGET = "over-budget"
+    BLOCKED = "blocked"  # by a program that is not ours to stop
+    SHARED = "shared"  # another incident keeps the node out
+    STUCK = "stuck"
     # The core refines a plain result into one of these.
     HARMLESS = "harmless"
     CONDEMNED = "condemned"
-    SHARED = "shared"
+    ESCALATED = "escalated"
+    PUT_OFF = "put-off"
+    WANTS_RELOAD = "wants-reload"
+    WANTS_REBOOT = "wants-reboot"
+    WANTS_TEST = "wants-test"
+    WANTS_HOLD = "wants-hold"
     LINK_DOWN = "link-down"
     WANTS_GRACE = "wants-grace"
     REPAIR_EXPECTED = "repair-expected"
@@ -53,6 +62,12 @@ class Survey(Struct, frozen=True):
     incident: int
 
 
+class Recheck(Struct, frozen=True):
+    """Find out whether someone has resumed the node that this incident keeps out."""
+
+    incident: int
+
+
 class Poison(Struct, frozen=True):
     """Have the job's keeper withhold what was snapshotted from `since` on."""
 
@@ -69,6 +84,24 @@ class AmendTrail(Struct, frozen=True):
     entry_is_due: bool  # a quick job can answer its notice before we have written the entry
 
 
+class OfflinePages(Struct, frozen=True):
+    pages: tuple[int, ...]
+    again: bool = False
+
+
+class Greet(Struct, frozen=True):
+    """A requeued job starts here: say why in its output, and finish what a leader that died has left."""
+
+    job: int
+
+
+class SeeOff(Struct, frozen=True):
+    """A restarted run ends here: if the job is queued again, lift the exclusion that could not be while it ran."""
+
+    job: int
+    attempt: int
+
+
 class Note(Struct, frozen=True):
     """A decision and its reason, for the journal."""
 
@@ -80,8 +113,9 @@ class Note(Struct, frozen=True):
     story: Interruption | None = None
 
 
-Answered = RepairAction | RecoveryAction | Survey  # their results go back into the core
-Action = Answered | Poison | AmendTrail | Note
+Answered = RepairAction | RecoveryAction | Survey | Recheck | OfflinePages  # their results go back into the core
+Work = Answered | Poison | AmendTrail | Greet | SeeOff
+Action = Work | Note
 
 
 class Occupant(Struct, frozen=True):
@@ -95,6 +129,8 @@ class Result(Struct, frozen=True):
     reading: Reading | None = None
     occupants: tuple[Occupant, ...] = ()
     steps: tuple[str, ...] = ()
+    peers: tuple[str, ...] = ()
+    blockers: frozenset[int] = frozenset()
 
 
 class Started(Struct, frozen=True):
@@ -102,6 +138,12 @@ class Started(Struct, frozen=True):
     boot: str
     policy: Policy
     gpus: tuple[Gpu, ...]
+    wall: float = 0.0
+
+
+class Reconfigured(Struct, frozen=True):
+    policy: Policy
+    acts: bool
 
 
 class FaultSeen(Struct, frozen=True):
@@ -116,12 +158,14 @@ class JobSeen(Struct, frozen=True):
     gpus: frozenset[int]
     attempt: int | None = None  # an epilog cannot tell
     starting: bool = False
+    ending: bool = False
     failed: bool = False
+    is_first_node: bool = False
 
 
 class JobPolled(Struct, frozen=True):
     job: int
-    poller: Poller
+    poller: Poller | None  # None: it asked for its keeper
 
 
 class JobReported(Struct, frozen=True):
@@ -138,11 +182,19 @@ class JobEnded(Struct, frozen=True):
 
 class PauseSet(Struct, frozen=True):
     paused: bool
+    cluster: bool = False
 
 
-class SourceChanged(Struct, frozen=True):
-    """A source of faults has missed something, gone blind, or sees again."""
+class Released(Struct, frozen=True):
+    """A person says that the node is repaired."""
 
+    is_drained: bool  # by us, as Slurm has it
+
+
+class Remark(Struct, frozen=True):
+    """The daemon's own news, such as a source of faults that has gone blind."""
+
+    kind: str
     text: str
 
 
@@ -151,4 +203,5 @@ class Finished(Struct, frozen=True):
     result: Result
 
 
-Event = Started | FaultSeen | JobSeen | JobPolled | JobReported | JobEnded | PauseSet | SourceChanged | Finished
+JobEvent = JobSeen | JobPolled | JobReported | JobEnded
+Event = Started | Reconfigured | FaultSeen | JobEvent | PauseSet | Released | Remark | Finished

@@ -17,6 +17,11 @@ class Reading(Struct, frozen=True):
     recovery_action: int | None = None  # the driver's advice, numbered as in Xid 154
     slowed_by_hardware: bool | None = None
     link_ends: tuple[str, ...] | None = None  # the PCI addresses at the far ends of its NVLinks
+    links_up: int | None = None
+    architecture: int | None = None  # as NVML numbers them
+    serial: str | None = None
+    part_number: str | None = None
+    vbios: str | None = None
 
 
 # The rule for each recovery action that the driver can advise.
@@ -30,6 +35,7 @@ ADVICE = {
     7: "advice-reboot",
 }
 _RESET_STILL_ADVISED = (1, 2, 4, 6, 7)
+_AMPERE = 7
 
 
 def findings(before: Reading | None, after: Reading, explained: bool) -> list[str]:
@@ -64,6 +70,22 @@ def nvlink_domain(pci: str, link_ends: dict[str, frozenset[str]]) -> tuple[str, 
     return tuple(sorted(reached & link_ends.keys())) if len(reached) > 1 else None
 
 
+def reset_peers(
+    pci: str, architecture: int | None, link_ends: dict[str, frozenset[str]], has_fabric_manager: bool
+) -> tuple[str, ...]:
+    """The GPUs that must be reset with this one. If that is unknown, none: nvidia-smi then refuses by itself."""
+    is_switched = not link_ends.get(pci, frozenset()) <= link_ends.keys()
+    if architecture is None or architecture > _AMPERE:
+        return ()
+    if architecture == _AMPERE and (has_fabric_manager or not is_switched):
+        return ()
+    return tuple(each for each in nvlink_domain(pci, link_ends) or () if each != pci)
+
+
+def missing_links(known: Reading | None, after: Reading) -> int:
+    return max(0, (known.links_up or 0) - (after.links_up or 0)) if known else 0
+
+
 def lasting_flaw(reading: Reading) -> str | None:
     """What no reset cures."""
     if reading.remap_failed:
@@ -86,15 +108,15 @@ def flaw_after_repair(before: Reading | None, after: Reading, memory_fault: bool
     if flaw := lasting_flaw(after):
         return flaw
     if after.recovery_action in _RESET_STILL_ADVISED:
-        return "the driver still advises a reset or a reboot; reboot the node"
+        return "the driver still advises a reset or a reboot"
     if after.remap_pending:
-        return "a row remap is still pending after the reset; reboot the node"
+        return "a row remap is still pending"
     if after.retirement_pending:
-        return "a page retirement is still pending after the reset; reboot the node"
+        return "a page retirement is still pending"
     if memory_fault and after.remap_pending is None and after.retirement_pending is None:
         return "the GPU does not report whether its memory was repaired; check it with nvidia-smi -q"
     if after.uncorrected_errors and not (before and after.uncorrected_errors == before.uncorrected_errors):
-        return "it has new uncorrected memory errors since the reset"
+        return "it has new uncorrected memory errors since its repair"
     if before and (after.remapped_rows or 0) < (before.remapped_rows or 0):
-        return "the reset lost a row remap instead of applying it"
+        return "its repair lost a row remap instead of applying it"
     return None

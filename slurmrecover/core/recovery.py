@@ -5,11 +5,13 @@ Each phase has one action. Its outcome, refined by `_judge`, picks a row of the 
 
 from collections.abc import Iterator
 from itertools import pairwise
+from operator import itemgetter
 
 from msgspec.structs import replace
 
-from slurmrecover.core import repair
+from slurmrecover.core import consent, repair
 from slurmrecover.core.faults import Culprit, Fault
+from slurmrecover.core.jobs import TOP_PRIORITY
 from slurmrecover.core.messages import Action, Note, Occupant, Outcome, RecoveryAction, Result
 from slurmrecover.core.options import Options, parse_options
 from slurmrecover.core.state import Incident, Job, NodeState, Policy, Poller, Recovery
@@ -18,6 +20,10 @@ from slurmrecover.core.trail import Interruption, entry_for
 
 _LEFT = "Job {job} had finished or was cancelled, so it is not restarted."
 _LEFT_TO_SLURM = "Job {job} is left to Slurm's own timers: {detail}"
+_HELD = (
+    "Job {job} is held, as {fruitless} runs in a row showed no progress. "
+    "Its owner can let it go on with: scontrol release {job}"
+)
 _REQUEUED = (Phase.FLUSHING, "Requeued job {job}.")
 _SELF_REQUEUED = (Phase.FLUSHING, "Job {job} has been requeued already.")
 _SPARE = (Phase.RELEASING, "A spare node is free for job {job}.")
@@ -30,9 +36,13 @@ TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
     Phase.FENCING: {
         Outcome.DONE:        (Phase.REQUEUEING, "Fenced job {job}'s nodes, so that no other job takes them."),
         Outcome.WANTS_GRACE: (Phase.NOTIFYING, "Job {job} saves its own state, and gets {grace:g} s. {detail}"),
-        Outcome.FOREIGN:     (Phase.CLOSED, "Another node's daemon is recovering job {job}."),
+        Outcome.FOREIGN:     (Phase.FOLLOWING, "Another node's daemon is recovering job {job}."),
         Outcome.WITHHELD:    (Phase.CLOSED, "Would have requeued job {job}, but {detail}."),
         None:                (Phase.REQUEUEING, "Job {job}'s nodes could not be fenced: {detail}"),
+    },
+    Phase.FOLLOWING: {
+        Outcome.TIMEOUT:     (Phase.REQUEUEING, "Job {job}'s recovery has stalled there, so this node takes it over."),
+        None:                (Phase.CLOSED, ""),
     },
     Phase.NOTIFYING: {
         Outcome.DONE:        (Phase.GRACE, "{detail}"),
@@ -59,10 +69,24 @@ TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
         None:                (Phase.FINISHING, "Job {job} was not requeued: {detail}"),
     },
     Phase.FLUSHING: {
-        Outcome.DONE:        (Phase.PLACING, "Job {job} has ended on all its nodes."),
+        Outcome.DONE:        (Phase.KEEPING_OUTPUT, "Job {job} has ended on all its nodes."),
+        Outcome.STUCK:       (Phase.UNSTICKING, "Job {job}'s processes on this node do not end."),
         Outcome.ALREADY:     (Phase.FINISHING, "Job {job} restarted."),
         Outcome.GONE:        (Phase.FINISHING, _LEFT),
         None:                (Phase.FINISHING, _LEFT_TO_SLURM),
+    },
+    Phase.UNSTICKING: {
+        Outcome.DONE:        (Phase.FLUSHING, "Set the node down, so that job {job} can go on without it."),
+        None:                (Phase.FLUSHING, "The node is not set down to free job {job}, as {detail}."),
+    },
+    Phase.KEEPING_OUTPUT: {
+        Outcome.WANTS_HOLD:  (Phase.PARKING, ""),
+        None:                (Phase.PLACING, ""),
+    },
+    Phase.PARKING: {
+        Outcome.DONE:        (Phase.FINISHING, _HELD),
+        Outcome.GONE:        (Phase.FINISHING, _LEFT),
+        None:                (Phase.FINISHING, "Job {job} has had its restarts, but could not be held: {detail}"),
     },
     Phase.PLACING: {
         Outcome.SPARE:           _SPARE,
@@ -80,6 +104,7 @@ TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
     },
     Phase.RELEASING: {
         Outcome.DONE:        (Phase.STARTING, "Handed job {job} back to the scheduler."),
+        Outcome.ALREADY:     (Phase.FINISHING, "Job {job} restarted."),
         Outcome.GONE:        (Phase.FINISHING, _LEFT),
         None:                (Phase.FINISHING, _LEFT_TO_SLURM),
     },
@@ -87,11 +112,16 @@ TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
         Outcome.DONE:        (Phase.FINISHING, "Job {job} restarted on {detail}."),
         Outcome.GONE:        (Phase.FINISHING, _LEFT),
         Outcome.ALREADY:     (Phase.FINISHING, "Job {job} restarted."),
+        Outcome.FOREIGN:     (Phase.FINISHING, "Job {job} is requeued, and someone has held it."),
         Outcome.TIMEOUT:     (Phase.FINISHING, "Job {job} is requeued and waits for nodes."),
         None:                (Phase.FINISHING, _LEFT_TO_SLURM),
     },
     Phase.FINISHING: {
         Outcome.FAILED:      (Phase.CLOSED, "Could not tidy up after job {job}: {detail}"),
+        Outcome.BUSY:        (Phase.SHUNNING, "Job {job} excludes this node until it is drained or well."),
+        None:                (Phase.CLOSED, ""),
+    },
+    Phase.SHUNNING: {
         None:                (Phase.CLOSED, ""),
     },
 }
@@ -102,11 +132,14 @@ UNDECIDED = (Phase.FENCING, Phase.NOTIFYING, Phase.GRACE, Phase.REQUEUEING)
 
 _STAGES = {
     Phase.FENCING: "fence",
+    Phase.FOLLOWING: "fence",
     Phase.NOTIFYING: "grace",
     Phase.GRACE: "grace",
     Phase.REQUEUEING: "requeue",
     Phase.SETTLING: "requeue",
     Phase.FLUSHING: "flush",
+    Phase.UNSTICKING: "flush",
+    Phase.KEEPING_OUTPUT: "release",
     Phase.PLACING: "release",
     Phase.HOLDING: "repair",
     Phase.RELEASING: "release",
@@ -115,12 +148,19 @@ _STAGES = {
 
 
 def begin(
-    state: NodeState, incident: Incident, cause: Fault, job: Job, occupant: Occupant, now: float
+    state: NodeState, incident: Incident, cause: Fault, job: Job, occupant: Occupant, now: float, moved: bool = False
 ) -> Iterator[Action]:
     record, share = occupant.record, occupant.allocation.share
     options = parse_options(record.comment)
     previous = entry_for(record.admin_comment, record.restarts - 1)
-    fruitless_before = previous.fruitless if previous and not previous.acknowledged else 0
+    fruitless = consent.fruitless_runs(job, previous, moved)
+    watched = bool(job.pollers or job.has_keeper or options.signal or (previous and previous.watched))
+    held = not moved and fruitless > consent.restart_limit(state.policy, options, watched)
+    # A second fault can come before the first one's boost is taken back.
+    inherited = previous if previous and previous.boosted and record.priority == TOP_PRIORITY else None
+    remarks = options.problems
+    if state.node in occupant.allocation.required:
+        remarks += (f"It asked for {state.node} by name, so it can restart only when that node is back.",)
     recovery = Recovery(
         record=record,
         allocation=replace(occupant.allocation, share=replace(share, gpus={"": len(job.gpus)} | share.gpus)),
@@ -132,17 +172,25 @@ def begin(
         place=cause.place(state.gpus),
         grace=_grace(state.policy, options, job),
         script_saves=options.to_batch_shell or Poller.SCRIPT in job.pollers,
-        fruitless=0 if Poller.CHECKPOINTER in job.pollers else fruitless_before + 1,
+        fruitless=fruitless,
         suspect_since=job.suspect_since,
         drained_at=incident.drained_at,
-        remarks=options.problems,
+        watched=watched,
+        held=held,
+        moved=moved,
+        boosted=inherited is not None or (state.policy.boost and not held and record.priority != TOP_PRIORITY),
+        nice=inherited.nice if inherited else record.nice,
+        remarks=remarks,
     )
+    if recovery.key in state.recoveries:  # two components of a heterogeneous job share this node
+        return
     state.recoveries[recovery.key] = recovery
-    held = f"Job {record.target} {'was using' if cause.gpu else 'is hit by the fault of'} {recovery.place}"
-    if refusal := _refusal(state.policy, recovery):
-        yield from enter(state, recovery, Phase.FINISHING, f"{held} but is not restarted: {refusal}.", now)
+    how = "is in the way of the repair of" if moved else "was using" if cause.gpu else "is hit by the fault of"
+    found = f"Job {record.whole} {how} {recovery.place}"
+    if refusal := consent.refusal(state.policy, record):
+        yield from enter(state, recovery, Phase.FINISHING, f"{found} but is not restarted: {refusal}.", now)
     else:
-        yield from enter(state, recovery, Phase.FENCING, f"{held}.", now)
+        yield from enter(state, recovery, Phase.FENCING, f"{found}.", now)
 
 
 def _grace(policy: Policy, options: Options, job: Job) -> float:
@@ -152,23 +200,10 @@ def _grace(policy: Policy, options: Options, job: Job) -> float:
     return min(policy.default_grace, policy.max_grace) if listens else 0.0
 
 
-def _refusal(policy: Policy, recovery: Recovery) -> str | None:
-    limit = policy.restarts if recovery.options.restarts is None else recovery.options.restarts
-    if not recovery.record.batch:
-        return "Slurm can requeue only jobs from sbatch"
-    if not recovery.record.requeueable:
-        return "requeueing is off for it (--no-requeue, or the cluster's default)"
-    if policy.needs_opt_in and not recovery.options.asked:
-        return "this cluster restarts only jobs submitted with --comment=recover"
-    if limit == 0 or recovery.fruitless > limit:
-        return f"it has had its {limit} restarts without visible progress"
-    return None
-
-
 def enter(state: NodeState, recovery: Recovery, phase: Phase, sentence: str, now: float) -> Iterator[Action]:
     recovery.phase = phase
-    recovery.entered = recovery.entered | {phase: now}
-    if phase in (Phase.FINISHING, Phase.CLOSED):
+    recovery.entered = {phase: now} | recovery.entered
+    if phase in (Phase.FOLLOWING, Phase.FINISHING, Phase.CLOSED):
         recovery.outcome = recovery.outcome or sentence
     if sentence:
         yield Note("job", sentence, recovery.incident, recovery.record.id, recovery.record.uid, story(recovery))
@@ -187,7 +222,13 @@ def action(recovery: Recovery, repeated: bool = False) -> RecoveryAction:
 def advance(state: NodeState, recovery: Recovery, result: Result, now: float) -> Iterator[Action]:
     rows = TABLE[recovery.phase]
     phase, template = rows.get(_judge(state, recovery, result.outcome)) or rows[None]
-    sentence = template.format(job=recovery.record.target, grace=recovery.grace, detail=result.detail).strip()
+    words = {"job": recovery.record.whole, "grace": recovery.grace, "fruitless": recovery.fruitless}
+    sentence = template.format(detail=result.detail, **words).strip()
+    if recovery.phase is Phase.KEEPING_OUTPUT and result.outcome is Outcome.FAILED:
+        sentence = f"Job {recovery.record.whole}'s output could not be set aside: {result.detail}"
+        recovery.remarks += (sentence,)
+    if recovery.phase is Phase.UNSTICKING and result.outcome is Outcome.DONE:
+        yield from repair.demand_reboot(state, f"job {recovery.record.whole}'s processes did not end")
     if phase is Phase.GRACE and not recovery.script_saves:
         recovery.saving_steps = result.steps
     if recovery.phase is Phase.GRACE and result.outcome is Outcome.TIMEOUT:
@@ -201,8 +242,15 @@ def _judge(state: NodeState, recovery: Recovery, outcome: Outcome) -> Outcome:
             recovery.fenced = outcome is Outcome.DONE
             if recovery.record.running and (recovery.grace or recovery.options.signal):
                 return Outcome.WANTS_GRACE
+        case Phase.FOLLOWING, Outcome.TIMEOUT:
+            recovery.fenced, recovery.outcome = True, ""
+        case Phase.KEEPING_OUTPUT, _ if recovery.held:
+            return Outcome.WANTS_HOLD
         case Phase.PLACING | Phase.HOLDING, Outcome.SPARE:
             recovery.exclude_node = True
+        case Phase.PLACING | Phase.HOLDING, _ if repair.is_unguarded(state):
+            recovery.exclude_node = recovery.node not in recovery.allocation.required
+            return Outcome.NO_ROOM
         case Phase.PLACING, Outcome.NO_ROOM if recovery.fenced:
             if repair.expects_return(state, recovery.incident):
                 return Outcome.REPAIR_EXPECTED
@@ -224,10 +272,15 @@ def story(recovery: Recovery) -> Interruption:
         at=round(cause.wall, 3),
         doubtful=not cause.diagnosis.is_urgent and cause.diagnosis.culprit is not Culprit.HARDWARE,
         suspect_since=wall(recovery.suspect_since),
-        stopped_at=wall(recovery.entered.get(Phase.PLACING)),
+        stopped_at=wall(recovery.entered.get(Phase.KEEPING_OUTPUT)),
         saved_step=recovery.saved_step,
         fruitless=recovery.fruitless,
         excluded=recovery.exclude_node,
+        watched=recovery.watched,
+        held=recovery.held,
+        moved=recovery.moved,
+        boosted=recovery.boosted,
+        nice=recovery.nice,
         phases=_durations(recovery),
         remarks=recovery.remarks,
         outcome=recovery.outcome,
@@ -238,7 +291,7 @@ def _durations(recovery: Recovery) -> dict[str, float]:
     drained = recovery.drained_at
     marks = [("attribute" if drained is None else "drain", recovery.cause.at)]
     marks += [] if drained is None else [("attribute", drained)]
-    marks += [(_STAGES.get(phase, ""), moment) for phase, moment in recovery.entered.items()]
+    marks += [(_STAGES.get(phase, ""), moment) for phase, moment in sorted(recovery.entered.items(), key=itemgetter(1))]
     durations: dict[str, float] = {}
     for (stage, began), (_, ended) in pairwise(marks):
         if stage:

@@ -1,96 +1,129 @@
-"""The node's side of an incident: drain, reset, verify, resume.
+"""The node's side of an incident: drain, climb the ladder, verify, resume.
 
-Each phase has one action. Its outcome, refined by `_judge`, picks a row of the table.
+Each phase has one action. Its outcome, refined by `judgement`, picks a row of the table.
 """
 
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from slurmrecover.core.faults import UNKNOWN_GPU, Remedy
+from slurmrecover.core import judgement, ladder
+from slurmrecover.core.faults import Rung
 from slurmrecover.core.jobs import REASON_PREFIX
 from slurmrecover.core.messages import Action, Note, Outcome, RepairAction, Result
-from slurmrecover.core.readings import describe_offlining, flaw_after_repair, lasting_flaw
 from slurmrecover.core.state import Incident, NodeState
 from slurmrecover.core.state import RepairPhase as Phase
 
-_RETURNED = "Someone has put the node back in service, so {gpu} is not reset."
-_STAYS_OUT = "The node stays out of service: {verdict}."
+_RETURNED = (Phase.CLOSED, "Someone has put the node back in service, so the repair of {gpu} ends here.")
+_STAYS_OUT = (Phase.KEEPING_OUT, "The node stays out of service: {verdict}.")
+_ESCALATED = (Phase.AWAITING_IDLE, "Next is {rung}, as {flaw}.")
+_PUT_OFF = (Phase.RESUMING, "The reset of {gpu} is put off: {detail}.")
+_VERIFIED = (Phase.RESUMING, "Verified {gpu}: {detail}.")
+_OVER_BUDGET = "The node is not drained, although {gpu} is at fault: {detail}. It will be as soon as there is room."
 
 # None stands for any other outcome. An empty sentence is not worth a line in the journal.
 # fmt: off
 TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
     Phase.DRAINING: {
-        Outcome.DONE:      (Phase.SURVEYING, "Drained the node, so that no new job lands on {target}."),
-        Outcome.ALREADY:   (Phase.SURVEYING, "The node is drained already."),
-        Outcome.FOREIGN:   (Phase.SURVEYING, "Someone else has taken the node out, and their reason stays."),
-        Outcome.WITHHELD:  (Phase.SURVEYING, "Would have drained the node, but {detail}."),
-        None:              (Phase.SURVEYING, "Could not drain the node: {detail}"),
+        Outcome.DONE:         (Phase.SURVEYING, "Drained the node, so that no new job lands on {target}."),
+        Outcome.ALREADY:      (Phase.SURVEYING, "The node is drained already."),
+        Outcome.FOREIGN:      (Phase.SURVEYING, "Someone else has taken the node out, and their reason stays."),
+        Outcome.OVER_BUDGET:  (Phase.SURVEYING, _OVER_BUDGET),
+        Outcome.PUT_OFF:      (Phase.CLOSED, _PUT_OFF[1]),
+        Outcome.WITHHELD:     (Phase.SURVEYING, "Would have drained the node, but {detail}."),
+        None:                 (Phase.SURVEYING, "Could not drain the node: {detail}"),
     },
     Phase.SURVEYING: {
-        Outcome.HARMLESS:  (Phase.CLOSED, "{gpu} needs no repair."),
-        Outcome.WITHHELD:  (Phase.WITHHELD, "Would have kept the node out until {gpu} has {remedy}."),
-        Outcome.CONDEMNED: (Phase.KEEPING_OUT, _STAYS_OUT),
-        Outcome.LINK_DOWN: (Phase.AWAITING_LINK, "The node stays out until its link is back."),
-        None:              (Phase.INSPECTING, ""),
+        Outcome.HARMLESS:     (Phase.CLOSED, "{gpu} needs no repair."),
+        Outcome.OVER_BUDGET:  (Phase.AWAITING_BUDGET, ""),
+        Outcome.WITHHELD:     (Phase.WITHHELD, "Would have kept the node out{plan}."),
+        Outcome.CONDEMNED:    _STAYS_OUT,
+        Outcome.LINK_DOWN:    (Phase.AWAITING_LINK, "The node stays out until its link is back."),
+        None:                 (Phase.INSPECTING, ""),
+    },
+    Phase.AWAITING_BUDGET: {
+        Outcome.ALREADY:      (Phase.CLOSED, "The link is back, so the node need not be drained."),
+        None:                 (Phase.DRAINING, ""),
     },
     Phase.AWAITING_LINK: {
-        Outcome.DONE:      (Phase.VERIFYING, ""),
-        None:              (Phase.KEEPING_OUT, _STAYS_OUT),
+        Outcome.DONE:         (Phase.VERIFYING, ""),
+        None:                 _STAYS_OUT,
     },
     Phase.INSPECTING: {
-        Outcome.DONE:      (Phase.AWAITING_IDLE, "{detail}"),
-        Outcome.CONDEMNED: (Phase.KEEPING_OUT, _STAYS_OUT),
-        None:              (Phase.AWAITING_IDLE, "{gpu} cannot be read before its reset: {detail}"),
+        Outcome.DONE:         (Phase.AWAITING_IDLE, "{detail}"),
+        Outcome.PUT_OFF:      (Phase.RESUMING, "{gpu} reports nothing that a reset would apply."),
+        Outcome.CONDEMNED:    _STAYS_OUT,
+        None:                 (Phase.AWAITING_IDLE, "{gpu} cannot be read before its repair: {detail}"),
     },
     Phase.AWAITING_IDLE: {
-        Outcome.DONE:      (Phase.RESETTING, "No job holds {gpu} any more."),
-        None:              (Phase.KEEPING_OUT, _STAYS_OUT),
+        Outcome.DONE:         (Phase.RESETTING, "No job holds {gpu}{peers} any more."),
+        Outcome.WANTS_RELOAD: (Phase.RELOADING, "No job holds a GPU any more."),
+        Outcome.WANTS_REBOOT: (Phase.REBOOTING, "No job is left, so Slurm is asked to reboot the node."),
+        Outcome.PUT_OFF:      _PUT_OFF,
+        Outcome.FOREIGN:      _RETURNED,
+        None:                 _STAYS_OUT,
     },
     Phase.RESETTING: {
-        Outcome.DONE:      (Phase.VERIFYING, "Reset {gpu}."),
-        Outcome.ALREADY:   (Phase.VERIFYING, "{gpu} has been reset already."),
-        Outcome.BUSY:      (Phase.AWAITING_IDLE, "A job holds {gpu} again."),
-        Outcome.FOREIGN:   (Phase.CLOSED, _RETURNED),
-        Outcome.WITHHELD:  (Phase.WITHHELD, "Would have reset {gpu}, but {detail}."),
-        None:              (Phase.KEEPING_OUT, _STAYS_OUT),
+        Outcome.DONE:         (Phase.VERIFYING, "Reset {gpu}{peers}."),
+        Outcome.ALREADY:      (Phase.VERIFYING, "{gpu} has been reset already."),
+        Outcome.BUSY:         (Phase.AWAITING_IDLE, "The reset waits, as {detail}."),
+        Outcome.PUT_OFF:      _PUT_OFF,
+        Outcome.ESCALATED:    _ESCALATED,
+        Outcome.FOREIGN:      _RETURNED,
+        Outcome.WITHHELD:     (Phase.WITHHELD, "Would have reset {gpu}{peers}, but {detail}."),
+        None:                 _STAYS_OUT,
+    },
+    Phase.RELOADING: {
+        Outcome.DONE:         (Phase.VERIFYING, "Reloaded the driver."),
+        Outcome.ALREADY:      (Phase.VERIFYING, "The driver has been reloaded already."),
+        Outcome.BUSY:         (Phase.AWAITING_IDLE, "The reload waits, as {detail}."),
+        Outcome.ESCALATED:    _ESCALATED,
+        Outcome.FOREIGN:      _RETURNED,
+        Outcome.WITHHELD:     (Phase.WITHHELD, "Would have reloaded the driver, but {detail}."),
+        None:                 _STAYS_OUT,
+    },
+    Phase.REBOOTING: {  # when it works, the next boot's daemon goes on
+        Outcome.BUSY:         (Phase.AWAITING_IDLE, "The reboot waits, as {detail}."),
+        Outcome.FOREIGN:      _RETURNED,
+        Outcome.WITHHELD:     (Phase.WITHHELD, "Would have rebooted the node, but {detail}."),
+        None:                 _STAYS_OUT,
     },
     Phase.VERIFYING: {
-        Outcome.DONE:      (Phase.RESUMING, "Verified {gpu}: {detail}."),
-        Outcome.SHARED:    (Phase.CLOSED, "Verified {gpu}: {detail}. The node stays out for another fault."),
-        None:              (Phase.KEEPING_OUT, _STAYS_OUT),
+        Outcome.DONE:         _VERIFIED,
+        Outcome.WANTS_TEST:   (Phase.TESTING, _VERIFIED[1]),
+        Outcome.ESCALATED:    _ESCALATED,
+        None:                 _STAYS_OUT,
+    },
+    Phase.TESTING: {
+        Outcome.DONE:         (Phase.RESUMING, "The site's own check has passed."),
+        Outcome.ESCALATED:    _ESCALATED,
+        Outcome.FOREIGN:      _RETURNED,
+        Outcome.WITHHELD:     (Phase.WITHHELD, "Would have run the site's own check, but {detail}."),
+        None:                 _STAYS_OUT,
     },
     Phase.RESUMING: {
-        Outcome.DONE:      (Phase.CLOSED, "The node is back in service."),
-        Outcome.ALREADY:   (Phase.CLOSED, "The node is in service already."),
-        Outcome.FOREIGN:   (Phase.CLOSED, "The node stays out, because its drain is not ours to undo."),
-        Outcome.WITHHELD:  (Phase.WITHHELD, "Would have resumed the node, but {detail}."),
-        None:              (Phase.WITHHELD, "Could not resume the node: {detail}"),
+        Outcome.DONE:         (Phase.CLOSED, "The node is back in service."),
+        Outcome.ALREADY:      (Phase.CLOSED, "The node is in service already."),
+        Outcome.SHARED:       (Phase.CLOSED, "The node stays out for another fault."),
+        Outcome.FOREIGN:      (Phase.CLOSED, "The node stays out, because its drain is not ours to undo."),
+        Outcome.WITHHELD:     (Phase.WITHHELD, "Would have resumed the node, but {detail}."),
+        None:                 (Phase.WITHHELD, "Could not resume the node: {detail}"),
     },
     Phase.KEEPING_OUT: {
-        Outcome.FAILED:    (Phase.KEPT_OUT, "Could not put that into the node's drain reason: {detail}"),
-        None:              (Phase.KEPT_OUT, ""),
+        Outcome.OVER_BUDGET:  (Phase.AWAITING_BUDGET, _OVER_BUDGET),
+        Outcome.FAILED:       (Phase.KEPT_OUT, "Could not put that into the node's drain reason: {detail}"),
+        None:                 (Phase.KEPT_OUT, ""),
     },
 }
 # fmt: on
 
-_AWAITED = {
-    Remedy.AWAIT_LINK: "its link back",
-    Remedy.RESET_GPU: "had a reset",
-    Remedy.REBOOT: "had a reboot",
-    Remedy.DRAIN: "been looked at",
-    Remedy.REPLACE: "been replaced",
-}
-_VERDICTS = {
-    Remedy.REBOOT: "it needs a reboot of the node",
-    Remedy.DRAIN: "a person must look at it",
-    Remedy.REPLACE: "it must be replaced",
-}
-_FAILURES = {
-    Phase.AWAITING_LINK: "it is unknown whether the link is back",
-    Phase.AWAITING_IDLE: "it is unknown whether the GPU is idle",
-    Phase.RESETTING: "the reset failed",
-    Phase.VERIFYING: "the GPU cannot be verified",
+CHECKING = (Phase.VERIFYING, Phase.TESTING)
+_RUNGS = (Phase.RESETTING, Phase.RELOADING, Phase.REBOOTING)
+_PLANS = {
+    None: "returns when the link does",
+    Rung.RESET: "to be reset once it is idle",
+    Rung.RELOAD: "the driver is to be reloaded once the GPUs are idle",
+    Rung.REBOOT: "to be rebooted once the node is idle",
 }
 
 
@@ -98,126 +131,93 @@ def is_active(incident: Incident) -> bool:
     return incident.phase in TABLE
 
 
+def is_parked(incident: Incident) -> bool:
+    """Nothing happens to it until the hardware or a person acts."""
+    return not is_active(incident) or incident.phase is Phase.AWAITING_LINK
+
+
+def is_unguarded(state: NodeState) -> bool:
+    """A part is at fault, but the node could not be drained."""
+    return any(each.drained_at is None and each.over_budget for each in state.open_repairs())
+
+
 def expects_return(state: NodeState, incident_id: int) -> bool:
-    """Whether the node should come back by itself, which makes it worth a job's wait."""
+    """Whether the node should come back by itself and soon, which makes it worth a job's wait."""
     return not any(
-        (incident.verdict and incident.phase is not Phase.CLOSED)
+        ((incident.verdict or incident.rung is Rung.REBOOT) and incident.phase is not Phase.CLOSED)
         or (incident.phase is Phase.WITHHELD and incident.drained_at is not None)
         or (incident.id == incident_id and incident.drained_by_others)
         for incident in state.incidents.values()
     )
 
 
-def verdict_from_faults(incident: Incident) -> str:
-    if verdict := _VERDICTS.get(incident.remedy):
-        why = incident.strongest.diagnosis.explanation
-        return verdict if why == incident.cause.diagnosis.explanation else f"{why}, so {verdict}"
-    if incident.remedy is not Remedy.RESET_GPU:
-        return ""
-    if incident.pci == UNKNOWN_GPU:
-        return "the log does not say which GPU to reset; reboot the node"
-    if incident.gpu is None:
-        return "the driver does not list this GPU; reboot the node"
-    if incident.gpu.amd:
-        return "slurmrecover cannot reset an AMD GPU; reboot the node"
-    if incident.gpu.instances:
-        return "a reset would remove its MIG instances; reset it and make them again, or reboot the node"
-    return ""
+def another_keeps_node_out(state: NodeState, incident: Incident) -> bool:
+    return any(
+        other.id != incident.id
+        and other.phase is not Phase.RESUMING
+        and (other.drained_at is not None or is_active(other))
+        for other in state.open_repairs()
+    )
 
 
 def drain_reason(incident: Incident) -> str:
     """`sinfo -R` shows 20 characters by default, which is just enough for the prefix and the Xid."""
-    plan = "returns when the link does" if incident.ports else "to be reset once it is idle"
-    return f"{REASON_PREFIX} {incident.summary}; {incident.verdict or plan}"
+    return f"{REASON_PREFIX} {incident.summary}; {incident.verdict or _PLANS[incident.rung]}"
 
 
-def enter(incident: Incident, phase: Phase, sentence: str = "") -> Iterator[Action]:
+def enter(incident: Incident, phase: Phase, sentence: str = "", kind: str = "node") -> Iterator[Action]:
     incident.phase = phase
     if sentence:
-        yield Note("node", sentence, incident=incident.id)
+        yield Note(kind, sentence, incident=incident.id)
     if is_active(incident):
         yield RepairAction(replace(incident))
 
 
-def condemn(incident: Incident, verdict: str) -> Iterator[Action]:
-    """Stops a repair that has not touched the GPU yet. Otherwise the verdict counts at verification."""
-    incident.verdict = verdict
-    if incident.phase in (Phase.INSPECTING, Phase.AWAITING_IDLE, Phase.AWAITING_LINK):
-        yield from enter(incident, Phase.KEEPING_OUT, _STAYS_OUT.format(verdict=verdict))
+def overrule(incident: Incident) -> Iterator[Action]:
+    if is_parked(incident) and incident.phase is not Phase.CLOSED:
+        yield from enter(incident, Phase.CLOSED, _RETURNED[1].format(gpu=incident.place))
+
+
+def reconsider(state: NodeState, incident: Incident) -> Iterator[Action]:
+    """After a further fault. A rung that is under way is finished, and judged at its verification."""
+    if incident.phase in (*_RUNGS, *CHECKING, Phase.RESUMING, Phase.CLOSED):
+        return
+    rung = incident.rung
+    ladder.plan(state, incident)
+    if incident.phase is Phase.WITHHELD:
+        incident.withheld_in = Phase.DRAINING
+    elif incident.phase in (Phase.INSPECTING, Phase.AWAITING_IDLE, Phase.AWAITING_LINK):
+        if incident.verdict:
+            yield from enter(incident, Phase.KEEPING_OUT, _STAYS_OUT[1].format(verdict=incident.verdict), "alert")
+        elif incident.phase is not Phase.INSPECTING and incident.rung is not rung:
+            yield from enter(incident, Phase.AWAITING_IDLE)
+
+
+def demand_reboot(state: NodeState, why: str) -> Iterator[Action]:
+    """No reset is safe under processes that cannot be killed."""
+    for incident in state.open_repairs():
+        incident.flaw, incident.failed_rung = why, Rung.RELOAD
+        yield from reconsider(state, incident)
 
 
 def advance(state: NodeState, incident: Incident, result: Result, now: float) -> Iterator[Action]:
-    outcome, detail = _judge(state, incident, result, now)
+    outcome, detail = judgement.judge(state, incident, result, now)
     rows = TABLE[incident.phase]
     phase, sentence = rows.get(outcome) or rows[None]
     if phase is Phase.KEEPING_OUT and not incident.verdict:
-        incident.verdict = f"{_FAILURES[incident.phase]} ({detail.rstrip('.')})"
-    if phase is Phase.WITHHELD:
-        incident.withheld_in = Phase.DRAINING if incident.phase is Phase.SURVEYING else incident.phase
-    words = {"gpu": incident.place, "remedy": _AWAITED.get(incident.remedy), "verdict": incident.verdict}
-    target = incident.place if incident.pci else "it"
-    yield from enter(incident, phase, sentence.format(detail=detail, target=target, **words))
-
-
-def _judge(state: NodeState, incident: Incident, result: Result, now: float) -> tuple[Outcome, str]:
-    match incident.phase, result.outcome, result.reading:
-        case Phase.DRAINING, Outcome.DONE | Outcome.ALREADY | Outcome.FOREIGN, _:
-            incident.drained_at, incident.drained_by_others = now, result.outcome is Outcome.FOREIGN
-            if result.outcome is Outcome.DONE:
-                _forget_overruled_verdicts(state, incident)
-        case Phase.RESUMING, Outcome.FOREIGN, _:
-            incident.drained_by_others = True
-        case Phase.SURVEYING, _, _:
-            return _judge_need(incident), result.detail
-        case Phase.INSPECTING, Outcome.DONE, reading if reading:
-            incident.before = reading
-            if not (flaw := lasting_flaw(reading)):
-                return Outcome.DONE, describe_offlining(reading)
-            incident.verdict = flaw
-            return Outcome.CONDEMNED, ""
-        case Phase.RESETTING | Phase.AWAITING_LINK, Outcome.DONE | Outcome.ALREADY, _:
-            incident.reset_at = now
-        case Phase.VERIFYING, Outcome.DONE, reading if reading:
-            memory_fault = incident.gpu is not None and any(fault.diagnosis.memory for fault in incident.faults)
-            incident.verdict = incident.verdict or flaw_after_repair(incident.before, reading, memory_fault) or ""
-            if incident.verdict:
-                return Outcome.CONDEMNED, ""
-            return Outcome.SHARED if _another_keeps_node_out(state, incident) else Outcome.DONE, _evidence(incident)
-    return result.outcome, result.detail
-
-
-def _evidence(incident: Incident) -> str:
-    if incident.gpu is None:
-        return "its link has stayed up" if incident.ports else "it has had its reboot"
-    if incident.gpu and incident.gpu.amd:
-        return "its driver has brought it up"
-    remapped = incident.before is not None and incident.before.remap_pending
-    return "the bad row is remapped" if remapped else "it answers, and no memory awaits repair"
-
-
-def _judge_need(incident: Incident) -> Outcome:
-    if not incident.strongest.diagnosis.needs_repair:
-        return Outcome.HARMLESS
-    if incident.drained_at is None:
-        return Outcome.WITHHELD
-    if incident.verdict:
-        return Outcome.CONDEMNED
-    return Outcome.LINK_DOWN if incident.ports else Outcome.DONE
-
-
-def _forget_overruled_verdicts(state: NodeState, incident: Incident) -> None:
-    """The node was in service, so a person has overruled whatever kept it out before."""
-    incident.verdict = verdict_from_faults(incident)
-    for other in state.incidents.values():
-        if other.phase in (Phase.KEPT_OUT, Phase.AWAITING_LINK):
-            other.phase = Phase.CLOSED
-
-
-def _another_keeps_node_out(state: NodeState, incident: Incident) -> bool:
-    return any(
-        other.id != incident.id
-        and other.strongest.diagnosis.needs_repair
-        and other.phase not in (Phase.CLOSED, Phase.RESUMING)
-        and (other.drained_at is not None or is_active(other))
-        for other in state.incidents.values()
-    )
+        incident.verdict = judgement.failure(incident, detail)
+    if phase is Phase.WITHHELD:  # a rung begins again with the drain, which may have been undone by then
+        incident.withheld_in = incident.phase if incident.phase in (Phase.TESTING, Phase.RESUMING) else Phase.DRAINING
+    if phase in _RUNGS:
+        ladder.note_attempt(state, incident, now)
+    awaited = f"had {ladder.NAMES[incident.rung]}" if incident.rung else "its link back"
+    words = {
+        "gpu": incident.place,
+        "target": incident.place if incident.pci else "it",
+        "peers": f" and its NVLink peers ({', '.join(incident.peers)})" if incident.peers else "",
+        "rung": incident.rung and ladder.NAMES[incident.rung],
+        "plan": f": {incident.verdict}" if incident.verdict else f" until {incident.place} has {awaited}",
+    }
+    sentence = sentence.format(detail=detail, flaw=incident.flaw, verdict=incident.verdict, **words)
+    needs_a_person = phase is Phase.KEEPING_OUT or outcome is Outcome.OVER_BUDGET
+    yield from enter(incident, phase, sentence, "alert" if needs_a_person else "node")

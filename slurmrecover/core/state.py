@@ -5,7 +5,7 @@ from enum import Enum
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from slurmrecover.core.faults import Culprit, Fault, Gpu, Remedy, Severity
+from slurmrecover.core.faults import Culprit, Fault, Gpu, Remedy, Rung, Severity
 from slurmrecover.core.jobs import Allocation, JobRecord
 from slurmrecover.core.options import Options
 from slurmrecover.core.readings import Reading
@@ -15,6 +15,9 @@ from slurmrecover.core.trail import Interruption
 class Policy(Struct, frozen=True):
     needs_opt_in: bool = False
     restarts: int = 5
+    blind_restarts: int = 1
+    most_restarts: int = 20
+    boost: bool = True
     default_grace: float = 30.0
     max_grace: float = 600.0
     poison_margin: float = 0.1
@@ -22,6 +25,16 @@ class Policy(Struct, frozen=True):
     blame_window: float = 120.0
     suspect_users: int = 2
     suspect_window: float = 86400.0
+    rungs: tuple[Rung, ...] = (Rung.RESET,)  # those that the site allows
+    resets: int = 3
+    reboots: int = 2
+    budget_window: float = 7 * 86400.0
+    probation: float = 86400.0
+    moves_jobs: bool = True
+    has_check: bool = False
+    page_errors: int = 10
+    page_window: float = 86400.0
+    pages: int = 256
 
 
 class Poller(Enum):
@@ -41,7 +54,11 @@ class Job(Struct):
     attempt: int | None
     since: float = 0.0  # 0: its prolog was missed
     failed_at: float | None = None
+    ending: bool = False  # its epilog has begun
+    is_first_node: bool = False
     hit: bool = False
+    in_the_way: bool = False  # of a repair, and we have looked whether it can move
+    has_keeper: bool = False
     pollers: frozenset[Poller] = frozenset()
     suspect_since: float | None = None
     story: Interruption | None = None  # of a recovery that ended before the job did
@@ -50,11 +67,15 @@ class Job(Struct):
 class RepairPhase(Enum):
     DRAINING = "draining"
     SURVEYING = "surveying"
+    AWAITING_BUDGET = "awaiting-budget"
     INSPECTING = "inspecting"
     AWAITING_IDLE = "awaiting-idle"
     AWAITING_LINK = "awaiting-link"
     RESETTING = "resetting"
+    RELOADING = "reloading"
+    REBOOTING = "rebooting"
     VERIFYING = "verifying"
+    TESTING = "testing"
     RESUMING = "resuming"
     KEEPING_OUT = "keeping-out"
     KEPT_OUT = "kept-out"
@@ -77,9 +98,32 @@ class Incident(Struct):
     withheld_in: RepairPhase = RepairPhase.DRAINING
     drained_at: float | None = None
     drained_by_others: bool = False
-    before: Reading | None = None
+    over_budget: bool = False
+    uuid: str = ""  # of the GPU that had the fault, which may since have been lost or swapped
+    last_known: Reading | None = None  # from before the fault
+    before: Reading | None = None  # from before the repair
+    peers: tuple[str, ...] = ()  # the addresses of the GPUs that can only be reset with it
+    blockers: frozenset[int] = frozenset()  # jobs that have its GPU open without holding it
+    rung: Rung | None = None
+    failed_rung: Rung | None = None
+    by_hand: bool = False  # a person has repaired it, and it is only verified
     reset_at: float | None = None
+    flaw: str = ""  # why the rung that is being tried, or was tried last, is no cure
     verdict: str = ""  # why the node must stay out
+    quarantined: bool = False  # the verdict outlasts a reboot
+
+    @property
+    def part(self) -> str:
+        """What its history is kept under."""
+        return self.uuid or self.subject
+
+    @property
+    def can_wait(self) -> bool:
+        return all(fault.diagnosis.can_wait for fault in self.faults if fault.diagnosis.needs_repair)
+
+    @property
+    def is_of_memory(self) -> bool:
+        return self.gpu is not None and any(fault.diagnosis.memory for fault in self.faults)
 
     @property
     def strongest(self) -> Fault:
@@ -129,18 +173,38 @@ def _is_root(fault: Fault) -> bool:
     return not follows and (diagnosis.culprit is not Culprit.USER or fault.gpu is None)
 
 
+class Attempt(Struct, frozen=True):
+    """One rung that was tried. These outlast reboots, for budgets, probation and the report."""
+
+    part: str
+    incident: int
+    rung: Rung
+    wall: float
+    cause: str
+    line: str
+    by_hand: bool = False
+    could_wait: bool = False
+    result: str = ""
+    cured_wall: float | None = None
+
+
 class RecoveryPhase(Enum):
     FENCING = "fencing"
+    FOLLOWING = "following"
     NOTIFYING = "notifying"
     GRACE = "grace"
     REQUEUEING = "requeueing"
     SETTLING = "settling"
     FLUSHING = "flushing"
+    UNSTICKING = "unsticking"
+    KEEPING_OUTPUT = "keeping-output"
+    PARKING = "parking"
     PLACING = "placing"
     HOLDING = "holding"
     RELEASING = "releasing"
     STARTING = "starting"
     FINISHING = "finishing"
+    SHUNNING = "shunning"
     CLOSED = "closed"
 
 
@@ -160,6 +224,11 @@ class Recovery(Struct):
     fruitless: int
     suspect_since: float | None
     drained_at: float | None
+    watched: bool = False  # we could see its progress, if it made any
+    held: bool = False  # it has had its restarts, and is requeued only to be held
+    moved: bool = False  # no fault hit it, but it is in a repair's way
+    boosted: bool = False
+    nice: int = 0  # from before any boost
     phase: RecoveryPhase = RecoveryPhase.FENCING
     entered: dict[RecoveryPhase, float] = field(default_factory=dict)
     fenced: bool = False
@@ -171,7 +240,7 @@ class Recovery(Struct):
 
     @property
     def key(self) -> str:
-        return f"{self.record.id}-{self.record.restarts}"
+        return self.record.run
 
     @property
     def told_to_stop(self) -> bool:
@@ -183,12 +252,19 @@ class NodeState(Struct):
     boot: str = ""
     policy: Policy = Policy()
     gpus: tuple[Gpu, ...] = ()
+    epoch: float = 0.0  # the wall time at which the core's clock read 0
     paused: bool = False
+    cluster_paused: bool = False
+    has_drained: bool = False
     incident_count: int = 0
     jobs: dict[int, Job] = field(default_factory=dict)
     incidents: dict[str, Incident] = field(default_factory=dict)  # each subject's latest
     recoveries: dict[str, Recovery] = field(default_factory=dict)
     app_errors: dict[str, dict[int, float]] = field(default_factory=dict)  # GPU's UUID, user: the last one's wall time
+    attempts: tuple[Attempt, ...] = ()
+    put_off: dict[str, Fault] = field(default_factory=dict)  # by address, the GPUs to reset once they are idle
+    page_errors: dict[int, tuple[float, int]] = field(default_factory=dict)  # by page: since when, and how many
+    offline_pages: tuple[int, ...] = ()
 
     def copy(self) -> "NodeState":
         """Deep enough, because the entries' own fields are only ever replaced."""
@@ -201,6 +277,10 @@ class NodeState(Struct):
 
     def incident_by_id(self, number: int) -> Incident | None:
         return next((incident for incident in self.incidents.values() if incident.id == number), None)
+
+    def open_repairs(self) -> list[Incident]:
+        unclosed = (incident for incident in self.incidents.values() if incident.phase is not RepairPhase.CLOSED)
+        return [incident for incident in unclosed if incident.strongest.diagnosis.needs_repair]
 
     def recoveries_of(self, job: int) -> list[Recovery]:
         return [recovery for recovery in self.recoveries.values() if recovery.record.id == job]

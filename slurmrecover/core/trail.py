@@ -28,9 +28,24 @@ class Interruption(Struct, frozen=True, omit_defaults=True):
     acknowledged: bool = False
     fruitless: int = 0  # runs in a row, this one included, that showed no progress
     excluded: bool = False  # we added `node` to the job's excluded nodes
+    watched: bool = False  # its progress can be seen
+    held: bool = False  # it has had its restarts
+    moved: bool = False  # the fault did not hit it, but it was in the way of the repair
+    boosted: bool = False  # the top priority is ours to take back, and `nice` to put back
+    nice: int = 0
     phases: dict[str, float] = {}
     remarks: tuple[str, ...] = ()
     outcome: str = ""  # empty while the recovery is under way
+
+
+def notice_of(entry: Interruption, job: str) -> str:
+    """For the job's output."""
+    what = f"{entry.gpu} on node {entry.node} failed: {entry.cause}"
+    if entry.held:
+        deed = f"is held, as {entry.fruitless} runs in a row showed no progress (scontrol release {job})"
+    else:
+        deed = "was moved to let a repair go ahead" if entry.moved else "was requeued"
+    return f"slurmrecover: after run {entry.attempt + 1}, job {job} {deed}; {what}. See: slurmrecover explain {job}"
 
 
 def read_trail(admin_comment: str) -> list[Interruption]:

@@ -1,67 +1,79 @@
 """Runs the core: feeds it events, journals what it decides, and carries its actions out."""
 
 import asyncio
-import time
+import math
 from collections.abc import Awaitable, Callable
 from functools import partial
 
 import structlog
 from msgspec.structs import replace
 
-from slurmrecover.config import Config
+from slurmrecover.config import Settings
 from slurmrecover.core.messages import (
     AmendTrail,
     Answered,
     Event,
     FaultSeen,
     Finished,
+    Greet,
     Note,
+    OfflinePages,
     Outcome,
     Poison,
+    Recheck,
     RecoveryAction,
     RepairAction,
     Result,
+    SeeOff,
     Survey,
+    Work,
 )
+from slurmrecover.core.recovery import UNDECIDED
 from slurmrecover.core.step import step
+from slurmrecover.daemon.aftercare import Aftercare
+from slurmrecover.daemon.context import Context, Host
+from slurmrecover.daemon.drains import Drains
+from slurmrecover.daemon.gate import Gate
 from slurmrecover.daemon.journal import Journal
-from slurmrecover.daemon.keepers import Keepers
 from slurmrecover.daemon.recovery_actions import RecoveryActions
 from slurmrecover.daemon.repair_actions import RepairActions
-from slurmrecover.daemon.sources import Sources
-from slurmrecover.daemon.waiting import Bell, looks
+from slurmrecover.daemon.waiting import Bell, looks, now
 from slurmrecover.errors import SlurmRecoverError
-from slurmrecover.permission import Permission, WithheldError
+from slurmrecover.permission import WithheldError
 from slurmrecover.slurm.protocol import Slurm, SlurmUnavailableError
 
-Work = Answered | Poison | AmendTrail
 _log = structlog.get_logger()
 
 
 class Executor:
-    def __init__(
-        self, config: Config, node: str, journal: Journal, slurm: Slurm, sources: Sources, keepers: Keepers
-    ) -> None:
+    def __init__(self, settings: Settings, node: str, journal: Journal, slurm: Slurm, host: Host) -> None:
         self.state = journal.saved_state
         self.cursor = journal.saved_cursor
         self.changed = Bell()
-        self.permission = Permission(config, lambda: self.state.paused)
+        self.gate = Gate(settings, slurm, lambda: self.state, self.dispatch)
         self._journal = journal
-        self._keepers = keepers
-        self._patience = config.slurm.patience
-        self._repair = RepairActions(config, node, slurm, sources, self.permission, self.changed)
-        self._recovery = RecoveryActions(config, slurm, self.permission, self.changed)
+        self._settings = settings
+        self._host = host
+        context = Context(node, settings, slurm, host, self.gate, self.changed, lambda: self.state, self._make_durable)
+        self._drains = Drains(context)
+        self._repair = RepairActions(context, self._drains)
+        self._recovery = RecoveryActions(context, self._drains)
+        self._aftercare = Aftercare(context)
         self._running: dict[str, asyncio.Task[None]] = {}
 
+    def _make_durable(self) -> bool:
+        self._journal.record(self.state, self.cursor, ())
+        return self._journal.sync()
+
     def dispatch(self, event: Event) -> None:
-        self.state, actions = step(self.state, event, time.monotonic())
+        self.state, actions = step(self.state, event, now())
         if isinstance(event, FaultSeen) and not actions:
             return  # a repeat, of which a sick GPU prints thousands
         notes = [action for action in actions if isinstance(action, Note)]
         self._journal.record(self.state, self.cursor, notes)
         for action in actions:
             if isinstance(action, Note):
-                _log.info(
+                (_log.error if action.kind == "alert" else _log.info)(
                     action.text,
                     **{key: value for key in ("incident", "job") if (value := getattr(action, key))},
                 )
@@ -100,7 +112,7 @@ class Executor:
                 self.dispatch(Finished(work, result))
 
     async def _persist(self, work: Work) -> Result:
-        """Tries again while the controller is away, from the first time that it was."""
+        """Tries again while the controller is away. Only a requeue grows stale; the rest must be finished."""
         try:
             return await self._handler(work)()
         except SlurmUnavailableError as error:
@@ -108,7 +120,8 @@ class Executor:
             last_error = error
         if isinstance(work, RecoveryAction):
             work = replace(work, repeated=True)
-        async for _ in looks(time.monotonic() + self._patience):
+        is_perishable = isinstance(work, RecoveryAction) and work.recovery.phase in UNDECIDED
+        async for _ in looks(now() + self._settings.now.slurm.patience if is_perishable else math.inf):
             try:
                 return await self._handler(work)()
             except SlurmUnavailableError as error:
@@ -123,14 +136,18 @@ class Executor:
                 return partial(self._recovery.by_phase[recovery.phase], work)
             case Survey():
                 return self._repair.survey
+            case Recheck():
+                return self._drains.recheck
+            case OfflinePages():
+                return partial(self._repair.take_offline, work)
             case AmendTrail():
-                return partial(self._recovery.amend_trail, work)
-            case Poison():
-                return partial(self._poison, work)
-
-    async def _poison(self, poison: Poison) -> Result:
-        reply = await self._keepers.poison(poison.job, poison.since)
-        return Result(Outcome.FAILED if reply.problem else Outcome.DONE, reply.problem)
+                return partial(self._aftercare.amend_trail, work)
+            case Greet(job):
+                return partial(self._aftercare.greet, job)
+            case SeeOff():
+                return partial(self._aftercare.see_off, work)
+            case Poison(job, since):
+                return partial(self._host.poison, job, since)
 
 
 def _describe(work: Work) -> tuple[str, str]:
@@ -142,6 +159,14 @@ def _describe(work: Work) -> tuple[str, str]:
             return f"run {recovery.key}", recovery.phase.value
         case Survey(number):
             return f"jobs of incident {number}", "surveying"
+        case Recheck(number):
+            return f"drain of incident {number}", "rechecking"
+        case OfflinePages(pages, again):
+            return "known bad pages" if again else f"page {pages[0]:#x}", "offlining"
+        case Greet(job):
+            return f"start of job {job}", "greeting"
+        case SeeOff(job):
+            return f"end of job {job}", "seeing-off"
         case AmendTrail(job):
             return f"record of job {job}", "amending"
         case Poison(job):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from slurmrecover import wire
 from slurmrecover.config import Config
 from slurmrecover.core.faults import Fault, Gpu, Restart
-from slurmrecover.core.readings import Reading, findings, nvlink_domain
+from slurmrecover.core.readings import Reading, findings, nvlink_domain, reset_peers
 from slurmrecover.node.nvml import GpuError, GpuLostError, Nvml
 from slurmrecover.node.probe_messages import GpuEvent
 from slurmrecover.rules.book import Rulebook
@@ -31,12 +31,13 @@ class GpuSource:
         """`catch_up` reads the kernel log, whose line for the same fault says more."""
         self.nvml = Nvml(self._on_event, config.gpus.read_timeout)
         self._settings = config.gpus
-        self._rules = rules
+        self.rules = rules
         self._addresses = {gpu.uuid: gpu.pci for gpu in gpus if not gpu.amd}
         self._deliver = deliver
         self._catch_up = catch_up
         self._readings: dict[str, Reading] = {}
         self._link_ends: dict[str, frozenset[str]] = {}  # all that were ever seen, since a broken link is not listed
+        self._most_links: dict[str, int] = {}
         self._explained: set[str] = set()
         self._problems: dict[str, str] = {}
         self._lost: set[str] = set()
@@ -80,6 +81,17 @@ class GpuSource:
         self._explained.discard(pci)
         return reading
 
+    def last_reading(self, gpu: Gpu) -> Reading | None:
+        reading = self._readings.get(gpu.pci)
+        return reading and replace(reading, links_up=self._most_links.get(gpu.pci))
+
+    def reset_peers(self, pci: str, has_fabric_manager: bool) -> tuple[str, ...]:
+        """A GPU that has never answered is taken to be like the others."""
+        readings = [self._readings.get(pci), *self._readings.values()]
+        architecture = next((each.architecture for each in readings if each and each.architecture), None)
+        link_ends = dict.fromkeys(self._addresses.values(), frozenset[str]()) | self._link_ends
+        return reset_peers(pci, architecture, link_ends, has_fabric_manager)
+
     def status(self) -> wire.Source | None:
         if not self._addresses:
             return None
@@ -108,6 +120,7 @@ class GpuSource:
         self._catch_up()
         if reading.link_ends is not None:
             self._link_ends[pci] = self._link_ends.get(pci, frozenset()).union(reading.link_ends)
+        self._most_links[pci] = max(self._most_links.get(pci, 0), reading.links_up or 0)
         before, self._readings[pci] = self._readings.get(pci), reading
         for name in findings(before, reading, explained or pci in self._explained):
             self._raise(name, pci, is_old=before is None)
@@ -122,7 +135,7 @@ class GpuSource:
 
     def _raise(self, name: str, pci: str | None, is_old: bool = False) -> None:
         self._catch_up()
-        if fault := self._rules.named(name, pci):
+        if fault := self.rules.named(name, pci):
             if is_old and fault.diagnosis.hits_jobs:  # the flag may be older than the jobs
                 fault = replace(fault, diagnosis=replace(fault.diagnosis, restart=Restart.FAILED))
             self._deliver(fault, time.monotonic())
@@ -132,9 +145,9 @@ class GpuSource:
         if (pci := self._addresses.get(event.uuid)) is None:
             return
         if event.kind == "corrected-ecc":
-            fault = self._rules.named("ecc-corrected", pci)
+            fault = self.rules.named("ecc-corrected", pci)
         else:
-            fault = self._rules.xid(event.code if event.kind == "xid" else _DOUBLE_BIT, pci, event.instance)
+            fault = self.rules.xid(event.code if event.kind == "xid" else _DOUBLE_BIT, pci, event.instance)
         if event.code == _ADVICE_CHANGED:
             self.check_now()  # the event does not say what the advice is
         if fault:

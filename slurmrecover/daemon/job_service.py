@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-import time
 
 from slurmrecover import wire
-from slurmrecover.config import Config
+from slurmrecover.config import Settings
 from slurmrecover.core.attribution import is_later_run
 from slurmrecover.core.messages import JobEnded, JobPolled, JobReported, JobSeen
 from slurmrecover.core.state import Job, RecoveryPhase
@@ -14,8 +13,9 @@ from slurmrecover.daemon.executor import Executor
 from slurmrecover.daemon.keepers import Keepers
 from slurmrecover.daemon.occupants import Occupants
 from slurmrecover.daemon.sources import Sources
+from slurmrecover.daemon.waiting import now
 from slurmrecover.errors import SlurmRecoverError
-from slurmrecover.node.processes import runs_jobs
+from slurmrecover.node.processes import is_running
 from slurmrecover.slurm.protocol import SlurmError
 
 _DECISION_SECONDS = 60.0
@@ -24,33 +24,40 @@ _SECONDS_BETWEEN_LOOKUPS = 1.0
 
 class JobService:
     def __init__(
-        self, config: Config, executor: Executor, sources: Sources, keepers: Keepers, occupants: Occupants
+        self, settings: Settings, executor: Executor, sources: Sources, keepers: Keepers, occupants: Occupants
     ) -> None:
-        self.longest_epilog = config.jobs.epilog_grace + _DECISION_SECONDS + config.jobs.flush_timeout
-        self._settings = config.jobs
+        self._settings = settings
         self._executor = executor
         self._sources = sources
         self._keepers = keepers
         self._occupants = occupants
         self._lookup = asyncio.Lock()
-        self._looked_up = 0.0
+        self._looked_up = -_SECONDS_BETWEEN_LOOKUPS
+
+    @property
+    def longest_epilog(self) -> float:
+        jobs = self._settings.now.jobs
+        return jobs.epilog_grace + _DECISION_SECONDS + jobs.flush_timeout
 
     def prolog(self, request: wire.Prolog) -> None:
         self._sources.catch_up()
-        self._executor.dispatch(JobSeen(request.job, request.uid, request.gpus, request.attempt, starting=True))
+        self._executor.dispatch(
+            JobSeen(request.job, request.uid, request.gpus, request.attempt, starting=True, is_first_node=request.first)
+        )
 
     async def epilog(self, request: wire.Epilog) -> None:
         """The barrier: the node stays with the job until its fate is decided and its snapshots are durable."""
-        executor, began = self._executor, time.monotonic()
-        executor.dispatch(JobSeen(request.job, request.uid, request.gpus, failed=request.failed))
+        executor, began = self._executor, now()
+        self._sources.catch_up()
+        executor.dispatch(JobSeen(request.job, request.uid, request.gpus, ending=True, failed=request.failed))
         # The fault may be on another node, whose daemon needs a moment to put the fence up.
-        fence_due = began + self._settings.epilog_grace if request.failed and request.nodes > 1 else began
+        fence_due = began + self._settings.now.jobs.epilog_grace if request.failed and request.nodes > 1 else began
         deadline = fence_due + _DECISION_SECONDS
         while True:
             self._sources.catch_up()
             fenced = any(recovery.fenced for recovery in executor.state.recoveries_of(request.job))
             until = deadline if holds_epilog(executor.state, request.job) else began if fenced else fence_due
-            if (remaining := until - time.monotonic()) <= 0:
+            if (remaining := until - now()) <= 0:
                 break
             await executor.changed.wait(remaining)
         await self._end(request.job)
@@ -62,7 +69,7 @@ class JobService:
 
     async def catch_up_with_jobs(self) -> None:
         """Those whose prolog or epilog ran while no daemon did."""
-        if (known := dict(self._executor.state.jobs)) or runs_jobs():
+        if (known := dict(self._executor.state.jobs)) or is_running("slurmstepd"):
             with contextlib.suppress(SlurmError):
                 present = {occupant.record.id: occupant.record for occupant in await self._occupants.find()}
                 for job in known.values():
@@ -73,11 +80,13 @@ class JobService:
 
     async def keeper(self, request: wire.AskKeeper, owner: int | None) -> wire.KeeperAddress:
         job = await self._job(request.job, owner)
+        if not job.has_keeper:
+            self._executor.dispatch(JobPolled(job.id, None))
         name = await self._keepers.ensure(job.id, job.uid)
         self._sources.catch_up()
         if job.suspect_since is not None:  # before the caller can recall a tainted slot
             await self._keepers.poison(job.id, job.suspect_since)
-        return wire.KeeperAddress(name, self._settings.poison_margin)
+        return wire.KeeperAddress(name, self._settings.now.jobs.poison_margin)
 
     async def poll(self, request: wire.Poll, owner: int | None) -> wire.PollReply:
         self._sources.catch_up()
@@ -109,9 +118,9 @@ class JobService:
     async def _look_up(self, wanted: int) -> None:
         """For a job whose prolog we missed. Any user can cause this, so it is rationed."""
         async with self._lookup:
-            if wanted in self._executor.state.jobs or time.monotonic() - self._looked_up < _SECONDS_BETWEEN_LOOKUPS:
+            if wanted in self._executor.state.jobs or now() - self._looked_up < _SECONDS_BETWEEN_LOOKUPS:
                 return
-            self._looked_up = time.monotonic()
+            self._looked_up = now()
             await self._learn_jobs()
 
     async def _learn_jobs(self) -> None:

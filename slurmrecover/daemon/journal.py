@@ -1,11 +1,14 @@
 """The node's durable memory: its state, its decisions, and each action's intent and result."""
 
 import contextlib
+import errno
 import fcntl
+import os
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import structlog
@@ -19,6 +22,9 @@ from slurmrecover.node.log_file import Place
 
 FORMAT_VERSION = 1
 _ROWS_KEPT = 100_000
+_RETRY_SECONDS = 5.0
+# A commit then survives the daemon's death without waiting for the disk, which would delay a drain.
+_SPEED = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
 _SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS state (id INTEGER PRIMARY KEY CHECK (id = 1), json TEXT NOT NULL, cursor TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS events (
@@ -43,41 +49,127 @@ class Cursor(msgspec.Struct):
 
 
 class Journal:
+    """Neither a damaged file nor a full disk stops the daemon: it starts afresh, or keeps the journal in memory."""
+
     def __init__(self, folder: Path) -> None:
-        path = folder / "journal.sqlite"
+        self.problem = ""  # why it is not on disk
+        self.news: list[str] = []
+        self.saved_state, self.saved_cursor = NodeState(), Cursor()
+        self._path = folder / "journal.sqlite"
+        self._in_memory, self._tried_disk = False, 0.0
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock = (folder / "lock").open("w")
+            self._lock = os.open(folder, os.O_RDONLY | os.O_CLOEXEC)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._database = sqlite3.connect(path)
-            if self._database.execute("PRAGMA user_version").fetchone()[0] > FORMAT_VERSION:
-                raise SlurmRecoverError(f"{path} was written by a newer slurmrecover; upgrade this one.")
-            # A commit then survives the daemon's death without waiting for the disk, which would delay a drain.
-            self._database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;" + _SCHEMA)
-            saved, cursor = self._database.execute("SELECT json, cursor FROM state").fetchone() or ("{}", "{}")
-            self.saved_state = msgspec.json.decode(saved, type=NodeState)
-            self.saved_cursor = msgspec.json.decode(str(cursor), type=Cursor)
+            try:
+                self._open()
+            except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
+                if isinstance(error, sqlite3.OperationalError) and "no such" not in str(error):
+                    raise
+                self._set_aside(error)
+                self._open()
         except BlockingIOError:
             raise SlurmRecoverError(f"Another slurmrecover daemon is using {folder}; stop that one first.") from None
         except (OSError, sqlite3.OperationalError) as error:
-            raise SlurmRecoverError(
-                f"The state folder {folder} cannot be written ({getattr(error, 'strerror', error)}); "
-                "run as root, or set paths.state in the config to a local folder that can."
-            ) from None
-        except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
-            raise SlurmRecoverError(f"{path} is damaged ({error}); move it aside to start afresh.") from None
+            cause = getattr(error, "strerror", None) or str(error)
+            if not _is_the_disks_fault(error, folder):
+                raise SlurmRecoverError(
+                    f"The state folder {folder} cannot be written ({cause}); "
+                    "run as root, or set paths.state in the config to a local folder that can."
+                ) from None
+            self._move_to_memory(cause)
 
-    @contextlib.contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        """A full disk must not stop a recovery."""
+    def _open(self) -> None:
+        self._database = sqlite3.connect(self._path)
+        if self._database.execute("PRAGMA user_version").fetchone()[0] > FORMAT_VERSION:
+            raise SlurmRecoverError(f"{self._path} was written by a newer slurmrecover; upgrade this one.")
+        self._database.executescript(_SPEED + _SCHEMA)
+        self._load()
+
+    def _load(self) -> None:
+        saved, cursor = self._database.execute("SELECT json, cursor FROM state").fetchone() or ("{}", "{}")
+        self.saved_state = msgspec.json.decode(str(saved), type=NodeState)
+        self.saved_cursor = msgspec.json.decode(str(cursor), type=Cursor)
+
+    def _set_aside(self, error: Exception) -> None:
+        kept = f"{self._path}.damaged-{time.time_ns()}"
+        for ending in ("", "-wal", "-shm"):
+            with contextlib.suppress(FileNotFoundError):
+                os.rename(f"{self._path}{ending}", kept + ending)
+        self._database.close()
+        self.news.append(f"The journal was damaged ({error}), so a new one begins. The old one is kept as {kept}.")
+
+    def _move_to_memory(self, cause: str) -> None:
+        """With what can still be read. A locked file needs no shared memory, for which there may be no room."""
+        self.problem = f"The journal cannot be written ({cause}), and is kept in memory until it can."
+        self._in_memory, self._tried_disk = True, time.monotonic()
+        with contextlib.suppress(AttributeError):
+            self._database.close()
+        self._database = sqlite3.connect(":memory:")
+        with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(self._path)) as disk:
+            disk.execute("PRAGMA locking_mode = EXCLUSIVE")
+            self._database.executescript(_SCHEMA)
+            rows = disk.execute("SELECT * FROM state").fetchall()
+            self._database.executemany("INSERT INTO state VALUES (?, ?, ?)", rows)
+            # So that the events in memory are numbered after those on disk.
+            rows = disk.execute("SELECT * FROM events ORDER BY id DESC LIMIT 1000").fetchall()
+            self._database.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+        self._database.executescript(_SCHEMA)
+        with contextlib.suppress(msgspec.DecodeError):
+            self._load()
+        _log.error(self.problem)
+
+    def _return_to_disk(self) -> None:
+        self._tried_disk = time.monotonic()
+        with contextlib.suppress(sqlite3.Error, OSError), contextlib.ExitStack() as undo:
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            disk = undo.enter_context(contextlib.closing(sqlite3.connect(self._path)))
+            disk.executescript(_SPEED + _SCHEMA)
+            with disk:
+                for table, cells in (("state", 3), ("events", 8)):
+                    rows = self._database.execute(f"SELECT * FROM {table}")
+                    disk.executemany(f"REPLACE INTO {table} VALUES ({', '.join('?' * cells)})", rows)
+            undo.pop_all()
+            self._database.close()
+            self._database, self._in_memory, self.problem = disk, False, ""
+
+    def _write(self, change: Callable[[sqlite3.Connection], int | None]) -> int | None:
         try:
             with self._database:
-                yield self._database
+                added = change(self._database)
         except sqlite3.Error as error:
-            _log.error("The journal cannot be written", cause=str(error))
+            if self._in_memory:
+                return None
+            if not isinstance(error, sqlite3.OperationalError):
+                with contextlib.suppress(OSError):
+                    self._set_aside(error)
+                    _log.error(self.news[-1])
+            self._move_to_memory(str(error))
+            return self._write(change)
+        self.mend()
+        return added
+
+    def mend(self) -> None:
+        """Cheap enough to call often."""
+        if self._in_memory and time.monotonic() - self._tried_disk > _RETRY_SECONDS:
+            self._return_to_disk()
+
+    def sync(self) -> bool:
+        """Whether all that was recorded would now survive a power cut."""
+        if self._in_memory:
+            self._return_to_disk()
+        with contextlib.suppress(sqlite3.Error):
+            return not self._in_memory and self._database.execute("PRAGMA wal_checkpoint(FULL)").fetchone()[0] == 0
+        return False
+
+    def _read(self, query: str, values: dict[str, int | None]) -> list[Any]:
+        try:
+            return self._database.execute(query, values).fetchall()
+        except sqlite3.Error as error:
+            raise SlurmRecoverError(f"The journal cannot be read ({error}); the daemon goes on working.") from None
 
     def record(self, state: NodeState, cursor: Cursor, notes: Sequence[Note]) -> None:
-        with self._transaction() as database:
+        def change(database: sqlite3.Connection) -> None:
             texts = [msgspec.json.encode(each).decode() for each in (state, cursor)]
             database.execute("REPLACE INTO state VALUES (1, ?, ?)", texts)
             for note in notes:
@@ -86,22 +178,24 @@ class Journal:
                 added = database.execute("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
                 database.execute("DELETE FROM events WHERE id <= ? - ?", (added, _ROWS_KEPT))
 
+        self._write(change)
+
     def record_intent(self, subject: str, phase: str) -> int | None:
-        added = None
-        with self._transaction() as database:
+        def change(database: sqlite3.Connection) -> int | None:
             row = (time.time(), subject, phase)
             added = database.execute("INSERT INTO actions (began, subject, phase) VALUES (?, ?, ?)", row).lastrowid
             database.execute("DELETE FROM actions WHERE id <= ? - ?", (added, _ROWS_KEPT))
-        return added
+            return added
+
+        return self._write(change)
 
     def record_result(self, intent: int | None, outcome: str, detail: str) -> None:
-        with self._transaction() as database:
-            row = (time.time(), outcome, detail, intent)
-            database.execute("UPDATE actions SET ended = ?, outcome = ?, detail = ? WHERE id = ?", row)
+        query = "UPDATE actions SET ended = ?, outcome = ?, detail = ? WHERE id = ? AND ended IS NULL"
+        self._write(lambda database: database.execute(query, (time.time(), outcome, detail, intent)).rowcount)
 
     def events(self, after: int, limit: int, owner: int | None) -> list[wire.JournalEvent]:
         """The newest ones, oldest first. With `owner`, other users' jobs are left out."""
-        rows = self._database.execute(
+        rows = self._read(
             "SELECT id, at, kind, text, incident, job FROM events "
             "WHERE id > :after AND (:owner IS NULL OR job IS NULL OR uid = :owner) ORDER BY id DESC LIMIT :limit",
             {"after": after, "owner": owner, "limit": limit},
@@ -109,10 +203,22 @@ class Journal:
         return [wire.JournalEvent(*row) for row in rows][::-1]
 
     def stories(self, job: int, owner: int | None) -> list[Interruption]:
-        rows = self._database.execute(
+        rows = self._read(
             "SELECT story FROM events "
             "WHERE job = :job AND story IS NOT NULL AND (:owner IS NULL OR uid = :owner) ORDER BY id",
             {"job": job, "owner": owner},
         )
         stories = (msgspec.json.decode(story, type=Interruption) for (story,) in rows)
         return list({story.attempt: story for story in stories}.values())
+
+    def events_of(self, incident: int) -> list[wire.JournalEvent]:
+        """Without users' jobs, since they are meant for people outside."""
+        query = "SELECT id, at, kind, text, incident, job FROM events WHERE incident = :incident AND job IS NULL"
+        return [wire.JournalEvent(*row) for row in self._read(f"{query} ORDER BY id LIMIT 200", {"incident": incident})]
+
+
+def _is_the_disks_fault(error: Exception, folder: Path) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO)
+    # SQLite cannot tell a missing right from a disk that has no room, or has turned read-only.
+    return os.access(folder, os.W_OK) or bool(os.statvfs(folder).f_flag & os.ST_RDONLY)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import pwd
 import subprocess
 import sys
 import time
@@ -11,9 +10,10 @@ from pathlib import Path
 
 import msgspec
 
-from slurmrecover.config import Config, Keeper
+from slurmrecover.config import Keeper, Settings
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.keeper import protocol
+from slurmrecover.node.processes import as_user
 from slurmrecover.text import printable
 
 _FOLDER = "keepers"
@@ -24,10 +24,9 @@ _OWN_MEMORY = "4G"  # slots are the job's; this is for chunks on their way, and 
 
 
 class Keepers:
-    def __init__(self, run_folder: Path, config: Config) -> None:
+    def __init__(self, run_folder: Path, settings: Settings) -> None:
         self._run_folder = run_folder
-        self._jobs = config.jobs
-        self._limits = config.keeper
+        self._settings = settings
         self._children: dict[subprocess.Popen[bytes], int] = {}  # each with its job
         self._starting = asyncio.Lock()
         (run_folder / _FOLDER).mkdir(exist_ok=True)
@@ -43,13 +42,13 @@ class Keepers:
             if not _listens(path):
                 try:
                     # In a thread, because looking a user up can wait for LDAP.
-                    self._children[await asyncio.to_thread(_spawn, path, job, uid, self._limits)] = job
+                    self._children[await asyncio.to_thread(_spawn, path, job, uid, self._settings.now.keeper)] = job
                 except (OSError, KeyError) as error:
                     raise SlurmRecoverError(f"The daemon could not start a keeper: {error}") from None
         return str(path.relative_to(self._run_folder))
 
     async def poison(self, job: int, since: float) -> protocol.Reply:
-        return await self._ask(job, protocol.Poison(since), self._jobs.flush_timeout)
+        return await self._ask(job, protocol.Poison(since), self._settings.now.jobs.flush_timeout)
 
     async def finish(self, job: int, poisoned_since: float | None) -> protocol.Reply:
         flushing = asyncio.create_task(self._ask(job, protocol.Finish(poisoned_since), None))
@@ -68,13 +67,15 @@ class Keepers:
     async def _watch(self, job: int, flushing: "asyncio.Task[protocol.Reply]") -> str:
         """Returns when the flush has ended, or with a problem once it is overdue."""
         began, moved = time.monotonic(), -1
-        deadline, last = began + self._jobs.flush_slack, protocol.Reply()
+        deadline, last = began + self._settings.now.jobs.flush_slack, protocol.Reply()
         while not (await asyncio.wait([flushing], timeout=_SECONDS_BETWEEN_LOOKS))[0]:
             progress = await self._ask(job, protocol.Progress(), _SECONDS_BETWEEN_LOOKS)
             if not progress.problem and progress.moved > moved:
                 last, moved = progress, progress.moved
-                deadline = time.monotonic() + flush_allowance(last.unwritten, last.bandwidth, self._jobs.flush_slack)
-            if time.monotonic() > min(deadline, began + self._jobs.flush_timeout) and not flushing.done():
+                deadline = time.monotonic() + flush_allowance(
+                    last.unwritten, last.bandwidth, self._settings.now.jobs.flush_slack
+                )
+            if time.monotonic() > min(deadline, began + self._settings.now.jobs.flush_timeout) and not flushing.done():
                 return f"{last.unwritten // 10**6} MB were not written in {time.monotonic() - began:.0f} s"
         return ""
 
@@ -124,14 +125,7 @@ def _spawn(path: Path, job: int, uid: int, limits: Keeper) -> subprocess.Popen[b
         "slurmrecover.keeper",
         *map(str, (limits.threads, limits.connections, memory)),
     ]
-    if uid != os.getuid():
-        command = [
-            "setpriv",
-            f"--reuid={uid}",
-            f"--regid={pwd.getpwuid(uid).pw_gid}",
-            "--init-groups",
-            *command,
-        ]
+    command = as_user(uid, command)
     if "INVOCATION_ID" in os.environ and Path("/run/systemd/system").is_dir():
         # A unit of its own, or systemd would kill it with the daemon.
         command = [

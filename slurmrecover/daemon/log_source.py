@@ -29,7 +29,7 @@ class LogSource:
         self, config: Config, rules: Rulebook, deliver: Callable[[Fault, float], None], on_gap: Callable[[int], None]
     ) -> None:
         self._paths = config.paths
-        self._rules = rules
+        self.rules = rules
         self._deliver = deliver
         self._on_gap = on_gap
         self._hosts = {"", "localhost", socket.gethostname().partition(".")[0], config.slurm.node}
@@ -82,7 +82,7 @@ class LogSource:
         return wire.Source("kernel log", True, f"{self._paths.syslog}, in which local users can forge lines")
 
     def _read(self, text: str, at: float) -> Fault | None:
-        fault = self._rules.read(text, self._earlier, at)
+        fault = self.rules.read(text, self._earlier, at)
         self._earlier.appendleft(text)
         return None if fault is IGNORED else fault
 

@@ -6,6 +6,9 @@ import os
 import signal
 import socket
 import sys
+import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import structlog
@@ -13,13 +16,18 @@ import structlog
 from slurmrecover import wire
 from slurmrecover.config import Config
 from slurmrecover.core.faults import Gpu
-from slurmrecover.core.messages import Started
+from slurmrecover.core.messages import Remark, Started
+from slurmrecover.core.state import RepairPhase
 from slurmrecover.daemon.control import Control
+from slurmrecover.daemon.evidence import Evidence
 from slurmrecover.daemon.executor import Executor
+from slurmrecover.daemon.host import ThisHost
 from slurmrecover.daemon.job_service import JobService
 from slurmrecover.daemon.journal import Journal
 from slurmrecover.daemon.keepers import Keepers
+from slurmrecover.daemon.listener import Listener
 from slurmrecover.daemon.occupants import Occupants
+from slurmrecover.daemon.reloader import Reloader
 from slurmrecover.daemon.sources import Sources
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.node.inventory import boot_id, list_gpus
@@ -39,7 +47,8 @@ class _Log(structlog.WriteLogger):
     info = warning = error = exception = msg
 
 
-def run(config: Config) -> None:
+def run(path: Path | None) -> None:
+    """Without a path, the default config is read if there is one."""
     renderer = structlog.processors.LogfmtRenderer(key_order=["timestamp", "level", "event"])
     structlog.configure(
         processors=[
@@ -51,7 +60,7 @@ def run(config: Config) -> None:
         logger_factory=lambda: _Log(sys.stderr),
     )
     os.umask(0o022)
-    asyncio.run(_serve(config))
+    asyncio.run(_serve(path))
 
 
 async def _find_gpus(config: Config, node: str, slurm: SlurmCommands) -> tuple[Gpu, ...]:
@@ -62,40 +71,50 @@ async def _find_gpus(config: Config, node: str, slurm: SlurmCommands) -> tuple[G
     return gres.with_gres_indexes(gpus, gres.gres_order(gres.find_gres_conf(config.slurm.conf), node, gpus, release))
 
 
-async def _serve(config: Config) -> None:
+async def _serve(path: Path | None) -> None:
+    reloader = Reloader(path)
+    settings, config = reloader.settings, reloader.settings.now
     rules = Rulebook(config.rules)
     node = config.slurm.node or socket.gethostname().partition(".")[0]
     journal = Journal(Path(config.paths.state))
     slurm = SlurmCommands(config.slurm)
+    run_folder = Path(config.paths.run)
+    with contextlib.suppress(SlurmRecoverError):  # a daemon that died in mid-reload has left the driver unloaded
+        await ThisHost.holders_of(config).restore(only_driver=True)
     gpus = await _find_gpus(config, node, slurm)
-    socket_path = Path(config.paths.run) / wire.DEFAULT_SOCKET.name
     sources = Sources(config, rules, gpus)
     try:
-        socket_path.parent.mkdir(parents=True, exist_ok=True)
-        keepers = Keepers(socket_path.parent, config)
-        executor = Executor(config, node, journal, slurm, sources, keepers)
-        jobs = JobService(config, executor, sources, keepers, Occupants(slurm, node))
-        server = await Control(executor, journal, sources, jobs).listen(socket_path)
+        run_folder.mkdir(parents=True, exist_ok=True)
+        keepers = Keepers(run_folder, settings)
+        host = ThisHost(settings, sources, keepers)
+        executor = Executor(settings, node, journal, slurm, host)
+        jobs = JobService(settings, executor, sources, keepers, Occupants(slurm, node))
+        reload = partial(reloader.reload, executor, sources)
+        control = Control(executor, journal, sources, jobs, Evidence(config, journal, slurm, host), slurm, reload)
+        listener = Listener(run_folder, control.answer)
     except OSError as error:
         raise SlurmRecoverError(
-            f"The socket {socket_path} cannot be made ({error.strerror or error}); "
+            f"The socket {run_folder / wire.DEFAULT_SOCKET.name} cannot be made ({error.strerror or error}); "
             "run as root, or set paths.run in the config to a folder that can be written."
         ) from None
 
     if journal.saved_state.boot != boot_id():
         executor.cursor.record = -1
-    executor.dispatch(Started(node, boot_id(), config.policy, gpus))
-    watchers = [asyncio.create_task(each) for each in sources.start(executor.cursor, executor.dispatch)]
-    told = asyncio.create_task(_until_told_to_stop())
-    chore = asyncio.create_task(jobs.catch_up_with_jobs())
-    structlog.get_logger().info("Watching", node=node, gpus=len(gpus), mode=executor.permission.mode.value)
+    executor.dispatch(Started(node, boot_id(), config.policy, gpus, time.time()))
+    for news in journal.news:
+        executor.dispatch(Remark("alert", news))
+    watching = [*sources.start(executor.cursor, executor.dispatch), *listener.run()]
+    watchers = [asyncio.create_task(each) for each in (*watching, executor.gate.watch_pause(executor.changed))]
+    told = asyncio.create_task(_until_told_to_stop(reload))
+    chores = [asyncio.create_task(each) for each in (jobs.catch_up_with_jobs(), _restore_holders(host, executor))]
+    structlog.get_logger().info("Watching", node=node, gpus=len(gpus), mode=executor.gate.mode.value)
     # A watcher ends only by a bug, and a restart is better than a daemon that is blind without knowing it.
     ended, _ = await asyncio.wait([told, *watchers], return_when=asyncio.FIRST_COMPLETED)
 
-    server.close()
-    socket_path.unlink(missing_ok=True)
+    listener.close()
     await executor.stop()
-    running = {*watchers, chore}
+    journal.sync()
+    running = {*watchers, *chores}
     while running:  # asyncio.wait_for can swallow a cancel before Python 3.12
         for task in running:
             task.cancel()
@@ -104,8 +123,24 @@ async def _serve(config: Config) -> None:
         task.result()
 
 
-async def _until_told_to_stop() -> None:
+async def _restore_holders(host: ThisHost, executor: Executor) -> None:
+    """Those that a daemon had stopped when it died. A repair that is taken up again sees to them itself."""
+    at_work = (RepairPhase.RESETTING, RepairPhase.RELOADING)
+    while any(incident.phase in at_work for incident in executor.state.incidents.values()):
+        await executor.changed.wait(None)
+    try:
+        await host.restore_holders()
+    except SlurmRecoverError as error:
+        executor.dispatch(Remark("alert", f"{error}."))
+
+
+async def _until_told_to_stop(reload: Callable[[], object]) -> None:
+    def on_hangup() -> None:
+        with contextlib.suppress(SlurmRecoverError):  # the journal has the reason
+            reload()
+
     told = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, on_hangup)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, told.set)
     await told.wait()

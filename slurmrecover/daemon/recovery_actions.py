@@ -2,21 +2,23 @@
 
 import asyncio
 import contextlib
-import time
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from msgspec.structs import replace
 
-from slurmrecover.config import Config
-from slurmrecover.core.jobs import Fate, JobRecord, Room, fate, find_room
-from slurmrecover.core.messages import AmendTrail, Outcome, RecoveryAction, Result
+from slurmrecover.config import Jobs
+from slurmrecover.core import repair
+from slurmrecover.core.jobs import REASON_PREFIX, TOP_PRIORITY, Fate, JobRecord, Room, fate, fence_name, find_room
+from slurmrecover.core.messages import Outcome, RecoveryAction, Result
 from slurmrecover.core.state import Recovery
 from slurmrecover.core.state import RecoveryPhase as Phase
-from slurmrecover.core.trail import entry_for, with_entry
-from slurmrecover.daemon.waiting import Bell, looks
+from slurmrecover.core.trail import entry_for, notice_of, with_entry
+from slurmrecover.daemon.context import Context
+from slurmrecover.daemon.drains import Drains
+from slurmrecover.daemon.waiting import looks, now
 from slurmrecover.node.processes import signal_handlers
-from slurmrecover.permission import Permission
-from slurmrecover.slurm.protocol import TOP_PRIORITY, Slurm
+from slurmrecover.slurm.protocol import SlurmError
 
 # The fence is a lease: if this daemon dies, the nodes are free again this soon.
 _LEASE_MINUTES = 2
@@ -26,50 +28,94 @@ _CREDENTIAL_SECONDS = 1.05
 # Past this, the controller may have sent a node the revocation again, with a later date.
 _RESEND_SECONDS = 5.0
 _KILL_SECONDS = 120.0
+_SCHEDULER_SECONDS = 5.0
 _ROOM = {Room.SPARE: Outcome.SPARE, Room.OWN_NODES: Outcome.OWN_NODES, Room.NONE: Outcome.NO_ROOM}
 
 
 class RecoveryActions:
-    def __init__(self, config: Config, slurm: Slurm, permission: Permission, changed: Bell) -> None:
-        self._settings = config.jobs
-        self._may_nudge = config.slurm.nudge
-        self._slurm = slurm
-        self._permission = permission
-        self._changed = changed
+    def __init__(self, context: Context, drains: Drains) -> None:
+        self._context = context
+        self._slurm = context.slurm
+        self._drains = drains
         self.by_phase: dict[Phase, Callable[[RecoveryAction], Awaitable[Result]]] = {
             Phase.FENCING: self._fence,
+            Phase.FOLLOWING: self._follow,
             Phase.NOTIFYING: self._notify,
             Phase.GRACE: self._await_save,
             Phase.REQUEUEING: self._requeue,
             Phase.SETTLING: self._await_final_state,
             Phase.FLUSHING: self._await_pending,
+            Phase.UNSTICKING: self._unstick,
+            Phase.KEEPING_OUTPUT: self._keep_output,
+            Phase.PARKING: self._park,
             Phase.PLACING: self._place,
             Phase.HOLDING: self._await_room,
             Phase.RELEASING: self._release,
             Phase.STARTING: self._await_start,
             Phase.FINISHING: self._finish,
+            Phase.SHUNNING: self._shun,
         }
+
+    @property
+    def _settings(self) -> Jobs:
+        return self._context.config.jobs
 
     async def _fence(self, action: RecoveryAction) -> Result:
         recovery = action.recovery
-        self._require(recovery)
-        won = await self._slurm.create_fence(_fence_name(recovery), recovery.allocation.nodes, _LEASE_MINUTES)
+        if not action.repeated or fence_name(recovery.key) not in await self._slurm.reservations():
+            await self._require(recovery)
+        won = await self._slurm.reserve(fence_name(recovery.key), recovery.allocation.nodes, _LEASE_MINUTES)
         return Result(Outcome.DONE if won or action.repeated else Outcome.FOREIGN)
+
+    async def _follow(self, action: RecoveryAction) -> Result:
+        """Stands by, since the leader's node is at fault too, and may die."""
+        recovery, settings = action.recovery, self._settings
+        grace = settings.default_grace if recovery.options.grace is None else recovery.options.grace
+        stage, since = None, now()
+        async for job in self._watch(recovery, math.inf, longest=2.0):
+            entry = entry_for(job.admin_comment, action.story.attempt) if job else None
+            if job is None or (entry and entry.outcome) or (job.running and job.restarts > action.story.attempt):
+                break
+            is_requeued = job.restarts > action.story.attempt
+            if (is_requeued, job.completing) != stage:
+                stage, since = (is_requeued, job.completing), now()
+            patience = settings.takeover + (min(grace, settings.max_grace) if entry and not is_requeued else 0)
+            if _fate(recovery, job) is Fate.ENDED:
+                break
+            if now() - since > patience and not (is_requeued and job.completing):
+                if is_requeued and fence_name(recovery.key) not in await self._slurm.reservations():
+                    break
+                return Result(Outcome.TIMEOUT)
+        await self._add_suspicion(action)
+        return Result(Outcome.DONE)
+
+    async def _add_suspicion(self, action: RecoveryAction) -> None:
+        """The leader knows only its own node's fault, which may be the milder one."""
+        if (suspect := action.story.suspect_since) is None or (job := await self._look(action.recovery)) is None:
+            return
+        if (entry := entry_for(job.admin_comment, action.story.attempt)) and (
+            entry.suspect_since or math.inf
+        ) > suspect:
+            await self._slurm.set_admin_comment(
+                job, with_entry(job.admin_comment, replace(entry, suspect_since=suspect))
+            )
 
     async def _notify(self, action: RecoveryAction) -> Result:
         recovery, options = action.recovery, action.recovery.options
-        self._require(recovery)
+        if not action.repeated:  # it may have been told already
+            await self._require(recovery)
         job, steps = await self._look_with_steps(recovery)
         if job is None or _fate(recovery, job) is not Fate.RUNNING:
             return Result(Outcome.GONE, "it has ended already.")
         await self._slurm.set_admin_comment(job, with_entry(job.admin_comment, action.story))
         if options.signal is None:
-            return Result(Outcome.DONE, f"Job {job.target}'s stop notice is up.", steps=steps)
+            return Result(Outcome.DONE, f"Job {job.whole}'s stop notice is up.", steps=steps)
         if options.to_batch_shell or steps:
-            await self._slurm.signal(job, options.signal, options.to_batch_shell)
+            receipt = self._context.receipt(f"signal-{recovery.key}")
+            await self._slurm.signal(job, options.signal, options.to_batch_shell, receipt)
         elif not signal_handlers(await self._slurm.local_pids(job, recovery.node), job.uid, options.signal):
             return Result(Outcome.GONE, f"none of its processes here is alive and handles SIG{options.signal}.")
-        return Result(Outcome.DONE, f"Sent SIG{options.signal} to job {job.target}.", steps=steps)
+        return Result(Outcome.DONE, f"Sent SIG{options.signal} to job {job.whole}.", steps=steps)
 
     async def _await_save(self, action: RecoveryAction) -> Result:
         recovery = action.recovery
@@ -85,8 +131,8 @@ class RecoveryActions:
 
     async def _requeue(self, action: RecoveryAction) -> Result:
         recovery = action.recovery
-        if not recovery.told_to_stop:  # a job that we have stopped is brought back in any mode
-            self._require(recovery)
+        if not (recovery.told_to_stop or action.repeated):  # a job that we may have stopped comes back in any mode
+            await self._require(recovery)
         job, steps = await self._look_with_steps(recovery)
         if job is None or _fate(recovery, job) is not Fate.RUNNING:
             return await self._requeue_ended(recovery, job)
@@ -118,18 +164,47 @@ class RecoveryActions:
         return Result(Outcome.TIMEOUT, "it is stuck in COMPLETING.")
 
     async def _await_pending(self, action: RecoveryAction) -> Result:
-        async for job in self._watch(action.recovery, self._settings.flush_timeout + _KILL_SECONDS):
-            if job and _waits(job):
-                return Result(Outcome.DONE)
+        recovery = action.recovery
+        stuck_at = math.inf if Phase.UNSTICKING in recovery.entered else self._settings.stuck_timeout
+        async for job in self._watch(recovery, self._settings.flush_timeout + _KILL_SECONDS):
+            if job and (job.running or _has_moved_on(recovery, job)):
+                return Result(Outcome.ALREADY)
             if job is None or not job.completing:
-                return Result(Outcome.ALREADY if job and job.running else Outcome.GONE)
+                return Result(Outcome.DONE if job and job.queued else Outcome.GONE)
+            here = self._context.state().jobs.get(recovery.record.id)
+            # Its prolog was heard, so a missing epilog means that its processes live.
+            if here and here.since and not here.ending and now() - recovery.entered[Phase.FLUSHING] > stuck_at:
+                return Result(Outcome.STUCK)
         return Result(Outcome.TIMEOUT, "it is stuck in COMPLETING.")
+
+    async def _unstick(self, action: RecoveryAction) -> Result:
+        recovery = action.recovery
+        # This node may hold the only copy of its shards.
+        await self._context.host.flush(recovery.record.id, recovery.suspect_since)
+        why = f"{REASON_PREFIX} {recovery.cause.label} on {recovery.place}; job {recovery.record.whole} does not end"
+        return await self._drains.set_down(recovery.record.id, why)
+
+    async def _keep_output(self, action: RecoveryAction) -> Result:
+        record = action.recovery.record
+        files, notice = await self._slurm.output_files(record), notice_of(action.story, record.whole)
+        await self._context.host.handle_output("keep", files, record.restarts + 1, notice)
+        return Result(Outcome.DONE)
+
+    async def _park(self, action: RecoveryAction) -> Result:
+        job = await self._look(action.recovery)
+        if job is None or not job.queued:
+            return Result(Outcome.FAILED, "it runs again.") if job and job.running else Result(Outcome.GONE)
+        if job.priority > 0:  # 0 is someone's hold, which its owner may not be meant to lift
+            await self._slurm.hold(job)
+        return Result(Outcome.DONE)
 
     async def _place(self, action: RecoveryAction) -> Result:
         recovery = action.recovery
-        cluster = await self._slurm.capacity(recovery.record.partition)
+        cluster, pool = await self._slurm.capacity(recovery.record.partition), None
+        if recovery.record.reservation:
+            pool = (await self._slurm.reservations()).get(recovery.record.reservation)
         needs = replace(recovery.allocation, excluded=tuple(_owners_exclusions(recovery)))
-        return Result(_ROOM[find_room(cluster, recovery.node, needs)])
+        return Result(_ROOM[find_room(cluster, recovery.node, needs, pool)])
 
     async def _await_room(self, action: RecoveryAction) -> Result:
         async for job in self._watch(action.recovery, self._settings.hold_limit):
@@ -141,72 +216,85 @@ class RecoveryActions:
 
     async def _release(self, action: RecoveryAction) -> Result:
         recovery = action.recovery
-        requeued, pending = recovery.entered[Phase.FLUSHING], recovery.entered[Phase.PLACING]
+        requeued, pending = recovery.entered[Phase.FLUSHING], recovery.entered[Phase.KEEPING_OUTPUT]
         revoked = requeued if pending - requeued < _RESEND_SECONDS else pending
-        nudges = self._may_nudge and recovery.exclude_node
+        nudges = self._context.config.slurm.nudge and recovery.exclude_node
         async with self._slurm.nudge(recovery.record.partition) if nudges else contextlib.nullcontext():
-            await asyncio.sleep(revoked + _CREDENTIAL_SECONDS - time.monotonic())
+            await asyncio.sleep(revoked + _CREDENTIAL_SECONDS - now())
             job = await self._look(recovery)
-            if job is None or not (_waits(job) or job.running):
+            if job is None or not (job.queued or job.running):
                 return Result(Outcome.GONE)
+            if _has_moved_on(recovery, job):
+                return Result(Outcome.ALREADY)
             if not job.running:
                 excluded = _owners_exclusions(recovery) + ([recovery.node] if recovery.exclude_node else [])
                 await self._slurm.make_eligible(
-                    job,
+                    replace(job, target=recovery.record.target),
                     excluded if excluded != list(recovery.allocation.excluded) else None,
-                    boost=self._settings.boost and job.priority > 0,  # 0 is someone's hold
+                    boost=recovery.boosted and job.priority > 0,  # 0 is someone's hold
                     admin_comment=with_entry(job.admin_comment, action.story),
                 )
             await self._lift_fence(recovery)
         return Result(Outcome.DONE)
 
     async def _await_start(self, action: RecoveryAction) -> Result:
-        recovery = action.recovery
+        recovery, excludes = action.recovery, action.recovery.exclude_node
         async for job in self._watch(replace(recovery, fenced=False), self._settings.start_timeout):
             if job and _has_moved_on(recovery, job):
                 return Result(Outcome.ALREADY)
-            if job and job.node_list and not _waits(job):
+            if job and job.node_list and not job.queued:
                 return Result(Outcome.DONE, job.node_list)
-            if job is None or not _waits(job):
+            if job is None or not job.queued:
                 return Result(Outcome.GONE)
+            if job.priority == 0:
+                return Result(Outcome.FOREIGN)
+            is_late = now() - recovery.entered[Phase.STARTING] > _SCHEDULER_SECONDS
+            if excludes and is_late and not self._context.state().open_repairs():
+                excludes = (await self._place(action)).outcome is Outcome.SPARE
+                if not excludes:  # the spare went to another job, and this node is well again
+                    await self._lift_exclusion(recovery)
         return Result(Outcome.TIMEOUT)
 
     async def _finish(self, action: RecoveryAction) -> Result:
-        recovery = action.recovery
+        recovery, story = action.recovery, action.story
         await self._lift_fence(recovery)
         if not recovery.fenced and Phase.FLUSHING not in recovery.entered:
-            self._require(recovery)
+            await self._require(recovery)
         if (job := await self._look(recovery)) is None:
             return Result(Outcome.GONE)
-        if job.priority == TOP_PRIORITY and recovery.record.priority != TOP_PRIORITY:
-            await self._slurm.restore_priority(job, recovery.record.nice)
+        if job.priority == TOP_PRIORITY and recovery.boosted:
+            await self._slurm.restore_priority(job, recovery.nice)
+        is_news = entry_for(job.admin_comment, story.attempt) is None
+        await self._slurm.set_admin_comment(job, with_entry(job.admin_comment, story))
+        if is_news and _fate(recovery, job) is Fate.RUNNING:
+            with contextlib.suppress(SlurmError):
+                cause = f"{story.gpu} on node {story.node} failed: {story.cause}"
+                await self._slurm.tell(job, f"slurmrecover: {cause}. {story.outcome}")
         if job.pending and recovery.exclude_node and not _has_moved_on(recovery, job):
-            # The spare went to another job. The drain is enough to keep this one off a bad node.
-            await self._slurm.set_excluded(job, _owners_exclusions(recovery))
-        await self._slurm.set_admin_comment(job, with_entry(job.admin_comment, action.story))
+            if repair.is_unguarded(self._context.state()):
+                return Result(Outcome.BUSY)
+            await self._lift_exclusion(recovery)  # the drain is enough to keep it off a bad node
         return Result(Outcome.DONE)
 
-    async def amend_trail(self, amendment: AmendTrail) -> Result:
-        self._permission.require("requeue")
-        resumed = amendment.resumed_step is not None
-        async for _ in looks(time.monotonic() + 30):
-            job = await self._slurm.job(amendment.job)
-            entry = entry_for(job.admin_comment, job.restarts - resumed) if job else None
-            if job is None or (entry is None and not amendment.entry_is_due):
-                return Result(Outcome.GONE)
-            # A restarted job waits for the leader's last word, which could otherwise overwrite its own.
-            if entry and (entry.outcome or not resumed):
-                entry = replace(entry, acknowledged=amendment.acknowledged, resumed_step=amendment.resumed_step)
-                await self._slurm.set_admin_comment(job, with_entry(job.admin_comment, entry))
-                self._changed.ring()
-                return Result(Outcome.DONE)
-        return Result(Outcome.TIMEOUT)
+    async def _shun(self, action: RecoveryAction) -> Result:
+        recovery = action.recovery
+        async for job in self._watch(replace(recovery, fenced=False), math.inf, longest=60.0):
+            if job is None or not job.pending or _has_moved_on(recovery, job):
+                break
+            if not repair.is_unguarded(self._context.state()):
+                await self._lift_exclusion(recovery)
+                break
+        return Result(Outcome.DONE)
 
-    def _require(self, recovery: Recovery) -> None:
-        self._permission.require("requeue", recovery.record.partition.split(","))
+    async def _lift_exclusion(self, recovery: Recovery) -> None:
+        if recovery.node in (excluded := await self._slurm.excluded(recovery.record)):
+            await self._slurm.set_excluded(recovery.record, [node for node in excluded if node != recovery.node])
+
+    async def _require(self, recovery: Recovery) -> None:
+        await self._context.gate.require("requeue", recovery.record.partition.split(","))
 
     async def _look(self, recovery: Recovery) -> JobRecord | None:
-        return await self._slurm.job(recovery.record.target)
+        return await self._slurm.job(recovery.record.whole)
 
     async def _look_with_steps(self, recovery: Recovery) -> tuple[JobRecord | None, tuple[str, ...]]:
         return await asyncio.gather(self._look(recovery), self._slurm.steps(recovery.record))
@@ -216,19 +304,15 @@ class RecoveryActions:
     ) -> AsyncIterator[JobRecord | None]:
         """The job's record, again and again, for as long as this phase may last. Keeps the fence up."""
         renewed = recovery.entered[Phase.FENCING]
-        async for _ in looks(recovery.entered[recovery.phase] + seconds, self._changed, longest):
-            if recovery.fenced and time.monotonic() - renewed > _RENEW_SECONDS:
-                await self._slurm.extend_fence(_fence_name(recovery), _LEASE_MINUTES)
-                renewed = time.monotonic()
+        async for _ in looks(recovery.entered[recovery.phase] + seconds, self._context.changed, longest):
+            if recovery.fenced and now() - renewed > _RENEW_SECONDS:
+                await self._slurm.extend_reservation(fence_name(recovery.key), _LEASE_MINUTES)
+                renewed = now()
             yield await self._look(recovery)
 
     async def _lift_fence(self, recovery: Recovery) -> None:
         if recovery.fenced and Phase.STARTING not in recovery.entered:
-            await self._slurm.delete_fence(_fence_name(recovery))
-
-
-def _fence_name(recovery: Recovery) -> str:
-    return f"slurmrecover-{recovery.key}"
+            await self._slurm.delete_reservation(fence_name(recovery.key))
 
 
 def _fate(recovery: Recovery, job: JobRecord | None) -> Fate:
@@ -238,10 +322,6 @@ def _fate(recovery: Recovery, job: JobRecord | None) -> Fate:
 def _has_moved_on(recovery: Recovery, job: JobRecord) -> bool:
     """It ran again, and has been requeued since by something else."""
     return job.restarts > recovery.record.restarts + 1
-
-
-def _waits(job: JobRecord) -> bool:
-    return job.pending or job.state in ("REQUEUED", "REQUEUE_HOLD", "SPECIAL_EXIT")
 
 
 def _owners_exclusions(recovery: Recovery) -> list[str]:

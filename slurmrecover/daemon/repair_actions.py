@@ -3,119 +3,201 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
-from slurmrecover.config import Config
+from slurmrecover.core import ladder
 from slurmrecover.core.faults import UNKNOWN_GPU
-from slurmrecover.core.messages import Outcome, Result
-from slurmrecover.core.readings import Reading
-from slurmrecover.core.repair import drain_reason
+from slurmrecover.core.messages import Occupant, OfflinePages, Outcome, Result
+from slurmrecover.core.readings import Reading, lasting_flaw, missing_links
 from slurmrecover.core.state import Incident, RepairPhase
+from slurmrecover.daemon.context import Context
+from slurmrecover.daemon.drains import Drains
 from slurmrecover.daemon.occupants import Occupants
-from slurmrecover.daemon.sources import Sources
-from slurmrecover.daemon.waiting import Bell, looks
-from slurmrecover.node.nvml import GpuError
-from slurmrecover.node.reset import reset_gpu
-from slurmrecover.permission import Permission
-from slurmrecover.slurm.protocol import Slurm
+from slurmrecover.daemon.waiting import looks, now
+from slurmrecover.node.nvml import GpuError, GpuHeldError
+from slurmrecover.permission import Deed, WithheldError
+
+_SECONDS_BETWEEN_READS = 2.0
 
 
 class RepairActions:
-    def __init__(
-        self, config: Config, node: str, slurm: Slurm, sources: Sources, permission: Permission, changed: Bell
-    ) -> None:
-        self._config = config
-        self._node = node
-        self._slurm = slurm
-        self._nvml = sources.gpus.nvml
-        self._gpus = sources.gpus
-        self._ports = sources.ports
-        self._permission = permission
-        self._changed = changed
-        self._occupants = Occupants(slurm, node)
-        # Keeps one GPU's resume and another's drain in the order in which they were decided.
-        self._node_turn = asyncio.Lock()
+    def __init__(self, context: Context, drains: Drains) -> None:
+        self._context = context
+        self._node = context.node
+        self._slurm = context.slurm
+        self._host = context.host
+        self._occupants = Occupants(context.slurm, context.node)
+        self._guard = f"slurmrecover-repair-{context.node}"
+        self._guard_turn = asyncio.Lock()
+        self._is_at_work = False
+        self._drains = drains
         self.by_phase: dict[RepairPhase, Callable[[Incident], Awaitable[Result]]] = {
-            RepairPhase.DRAINING: self._drain,
-            RepairPhase.SURVEYING: lambda _: self.survey(),
+            RepairPhase.DRAINING: drains.drain,
+            RepairPhase.SURVEYING: self.survey,
+            RepairPhase.AWAITING_BUDGET: drains.await_budget,
             RepairPhase.INSPECTING: self._inspect,
             RepairPhase.AWAITING_IDLE: self._await_idle,
             RepairPhase.AWAITING_LINK: self._await_link,
-            RepairPhase.RESETTING: self._reset,
-            RepairPhase.VERIFYING: self._inspect,
-            RepairPhase.RESUMING: self._resume,
-            RepairPhase.KEEPING_OUT: self._drain,
+            RepairPhase.RESETTING: self._reset_or_reload,
+            RepairPhase.RELOADING: self._reset_or_reload,
+            RepairPhase.REBOOTING: self._reboot,
+            RepairPhase.VERIFYING: self._verify,
+            RepairPhase.TESTING: self._test,
+            RepairPhase.RESUMING: drains.resume,
+            RepairPhase.KEEPING_OUT: drains.drain,
         }
 
-    async def _drain(self, incident: Incident) -> Result:
-        self._permission.require("drain")
-        async with self._node_turn:
-            node = await self._slurm.node(self._node)
-            self._permission.require("drain", node.partitions)
-            if node.out_of_service and not node.ours:
-                return Result(Outcome.FOREIGN)
-            if node.ours and incident.phase is RepairPhase.DRAINING:
-                return Result(Outcome.ALREADY)
-            await self._slurm.drain(self._node, drain_reason(incident))
-        return Result(Outcome.DONE)
-
-    async def survey(self) -> Result:
-        return Result(Outcome.DONE, occupants=await self._occupants.find())
+    async def survey(self, incident: Incident | None = None) -> Result:
+        reading = self._host.last_reading(incident.gpu) if incident and incident.gpu else None
+        return Result(Outcome.DONE, occupants=await self._occupants.find(), reading=reading)
 
     async def _inspect(self, incident: Incident) -> Result:
-        names_gpu = incident.pci not in (None, UNKNOWN_GPU)
-        return Result(Outcome.DONE, reading=await self._read(incident) if names_gpu else Reading())
+        try:
+            reading, problem = await self._read(incident), ""
+        except GpuError as error:
+            reading, problem = None, str(error)
+        peers = self._host.reset_peers(incident.gpu) if incident.gpu else ()
+        return Result(Outcome.DONE if reading else Outcome.FAILED, problem, reading, peers=peers)
 
     async def _read(self, incident: Incident) -> Reading:
-        return await self._gpus.read_for_repair(_uuid(incident))
+        if incident.gpu is None and incident.pci not in (None, UNKNOWN_GPU):
+            raise GpuError("the driver does not list it.")
+        return await self._host.read(incident.gpu) if incident.gpu else Reading()
 
     async def _await_link(self, incident: Incident) -> Result:
-        await self._ports.steady(incident.ports)
+        await self._host.await_links(incident.ports)
         return Result(Outcome.DONE)
 
     async def _await_idle(self, incident: Incident) -> Result:
-        """As long as it takes: a job that may not be requeued is never killed for a repair."""
-        async for _ in looks(math.inf, self._changed):
-            if not await self._is_held(incident):
+        """As long as it takes: a job that cannot save its state is never killed for a repair."""
+        async for _ in looks(math.inf, self._context.changed):
+            if not (jobs := await self._jobs_in_the_way(incident)):
                 break
-        return Result(Outcome.DONE)
-
-    async def _is_held(self, incident: Incident) -> bool:
-        held = [occupant.allocation.gpus for occupant in await self._occupants.find()]
-        return any(gpus is None or not incident.indexes.isdisjoint(gpus) for gpus in held)
-
-    async def _reset(self, incident: Incident) -> Result:
-        self._permission.require("reset")
-        if incident.before and incident.before.remap_pending:
-            with contextlib.suppress(GpuError):
-                if (await self._read(incident)).remap_pending is False:
-                    return Result(Outcome.ALREADY)
-        async with self._nvml.released():
-            # Checked last, since waiting for another GPU's reset can take minutes.
-            self._permission.require("reset")
+            incident = self._context.state().incident_by_id(incident.id) or incident
+            if incident.can_wait and any(each.record.running for each in jobs):
+                return Result(Outcome.BUSY, "a job holds it")
             if not (await self._slurm.node(self._node)).out_of_service:
                 return Result(Outcome.FOREIGN)
-            if await self._is_held(incident):
-                return Result(Outcome.BUSY)
-            resetting = asyncio.create_task(reset_gpu(_uuid(incident), self._config.gpus.reset_timeout))
+        return Result(Outcome.DONE)
+
+    async def _jobs_in_the_way(self, incident: Incident) -> list[Occupant]:
+        state = self._context.state()
+        return [
+            each
+            for each in await self._occupants.find()
+            if (gpus := each.allocation.gpus) is None or ladder.waits_for(state, incident, each.record.id, gpus)
+        ]
+
+    async def _obstacle(self, incident: Incident, deed: Deed | None) -> Result | None:
+        await self._context.gate.require(deed)
+        node, jobs = await asyncio.gather(self._slurm.node(self._node), self._jobs_in_the_way(incident))
+        if not node.out_of_service:
+            return Result(Outcome.FOREIGN)
+        return Result(Outcome.BUSY, "a job is in the way again") if jobs else None
+
+    @contextlib.asynccontextmanager
+    async def _guarded(self, deed: Deed | None, seconds: float) -> AsyncIterator[None]:
+        """A reservation keeps jobs away even if an admin resumes the node in mid-repair."""
+        async with self._guard_turn:
             try:
-                await asyncio.shield(resetting)
-            except asyncio.CancelledError:  # the daemon is stopping, but a reset must not be cut short
-                await asyncio.gather(resetting, return_exceptions=True)
+                await self._context.gate.require(deed)
+            except WithheldError:
+                if self._guard in await self._slurm.reservations():  # of a daemon that died
+                    await self._slurm.delete_reservation(self._guard)
                 raise
-        return Result(Outcome.DONE)
+            minutes = math.ceil(seconds / 60) + 2
+            if not await self._slurm.reserve(self._guard, (self._node,), minutes):
+                await self._slurm.extend_reservation(self._guard, minutes)
+            try:
+                yield
+            finally:
+                await self._slurm.delete_reservation(self._guard)
 
-    async def _resume(self, incident: Incident) -> Result:
-        self._permission.require("drain")
-        async with self._node_turn:
-            node = await self._slurm.node(self._node)
-            if not node.ours:
-                return Result(Outcome.FOREIGN if node.out_of_service else Outcome.ALREADY)
-            await self._slurm.resume(self._node)
-        return Result(Outcome.DONE)
+    async def _reset_or_reload(self, incident: Incident) -> Result:
+        working = asyncio.create_task(self._work_on_gpus(incident))
+        try:
+            return await asyncio.shield(working)
+        except asyncio.CancelledError:  # the daemon is stopping, but a reset must not be cut short
+            if not self._is_at_work:
+                working.cancel()
+            await asyncio.gather(working, return_exceptions=True)
+            raise
 
+    async def _work_on_gpus(self, incident: Incident) -> Result:
+        is_reset = incident.phase is RepairPhase.RESETTING
+        deed: Deed = "reset" if is_reset else "reload"
+        work = self._host.reset if is_reset else self._host.reload_driver
+        receipt = self._context.receipt(f"{deed}-{incident.id}-{incident.faults[0].wall:.0f}")
+        async with self._guarded(deed, self._context.config.gpus.reset_timeout), self._host.undisturbed():
+            # Checked last, since waiting for another GPU's reset can take minutes.
+            if obstacle := await self._obstacle(incident, deed):
+                return obstacle
+            self._is_at_work = True
+            try:
+                is_new = await work(ladder.touched(self._context.state(), incident), receipt)
+            except GpuHeldError as error:
+                held = error
+            else:
+                return Result(Outcome.DONE if is_new else Outcome.ALREADY)
+            finally:
+                self._is_at_work = False
+        if blockers := held.jobs & {each.record.id for each in await self._occupants.find()}:
+            return Result(Outcome.BUSY, "a job on another GPU has it open", blockers=blockers)
+        return Result(Outcome.BLOCKED, str(held))
 
-def _uuid(incident: Incident) -> str:
-    if incident.gpu is None:
-        raise GpuError("the driver does not list it.")
-    return incident.gpu.uuid
+    async def _reboot(self, incident: Incident) -> Result:
+        context = self._context
+        async with self._guard_turn:  # not in the middle of another GPU's reset
+            if not (await self._slurm.node(self._node)).rebooting:
+                if obstacle := await self._obstacle(incident, "reboot"):
+                    return obstacle
+                if not context.make_durable():
+                    return Result(Outcome.BLOCKED, "the journal cannot be written, so reboots could not be counted")
+                if not await self._drains.ask_for_reboot(incident):
+                    return Result(Outcome.BLOCKED, "the drain is someone else's")
+            async for _ in looks(now() + context.config.repair.reboot_timeout):
+                if not (node := await self._slurm.node(self._node)).rebooting:
+                    return Result(Outcome.BLOCKED if node.out_of_service else Outcome.FOREIGN, "it was called off")
+            await self._slurm.cancel_reboot(self._node)
+        return Result(Outcome.FAILED, "Slurm's RebootProgram did not bring the node down in time")
+
+    async def _verify(self, incident: Incident) -> Result:
+        """The driver and the links take a while to come up."""
+        await self._host.restore_holders()
+        deadline = now() + self._context.config.repair.settle
+        while True:
+            try:
+                reading = await self._read(incident)
+                await self._verify_the_others(incident)
+                if not missing_links(incident.last_known, reading) or now() >= deadline:
+                    return Result(Outcome.DONE, reading=reading)
+            except GpuError:
+                if now() >= deadline:
+                    raise
+            await asyncio.sleep(_SECONDS_BETWEEN_READS)
+
+    async def _verify_the_others(self, incident: Incident) -> None:
+        state = self._context.state()
+        for gpu in ladder.touched(state, incident):
+            has_its_own = any(each.pci == gpu.pci for each in state.open_repairs())
+            if not has_its_own and (flaw := lasting_flaw(await self._host.read(gpu))):
+                raise GpuError(f"on GPU {gpu.pci}, {flaw}.")
+
+    async def _test(self, incident: Incident) -> Result:
+        while (await self._await_idle(incident)).outcome is not Outcome.FOREIGN:
+            async with self._guarded(None, self._context.config.repair.check_timeout):
+                if await self._obstacle(incident, None) is None:
+                    await self._host.run_check(ladder.touched(self._context.state(), incident))
+                    return Result(Outcome.DONE)
+                if not (await self._slurm.node(self._node)).out_of_service:
+                    break
+            await asyncio.sleep(_SECONDS_BETWEEN_READS)
+        return Result(Outcome.FOREIGN)
+
+    async def take_offline(self, action: OfflinePages) -> Result:
+        self._context.gate.check("offline_pages")
+        await self._context.gate.require("offline_pages", (await self._slurm.node(self._node)).partitions)
+        taken = await asyncio.gather(*map(self._host.take_offline, action.pages), return_exceptions=True)
+        if failure := next((each for each in taken if isinstance(each, Exception)), None):
+            raise failure
+        return Result(Outcome.DONE if any(taken) else Outcome.ALREADY)

@@ -3,12 +3,13 @@
 import time
 
 from slurmrecover import wire
+from slurmrecover.core import ladder
 from slurmrecover.core.faults import Gpu
 from slurmrecover.core.state import NodeState, RepairPhase
 from slurmrecover.core.suspicion import is_suspect
 
 
-def status(state: NodeState, mode: str, sources: list[wire.Source]) -> wire.Status:
+def status(state: NodeState, mode: str, sources: list[wire.Source], problems: list[str]) -> wire.Status:
     open_incidents = [each for each in state.incidents.values() if each.phase is not RepairPhase.CLOSED]
     phases = {incident.pci: incident.phase.value for incident in open_incidents}
 
@@ -16,19 +17,30 @@ def status(state: NodeState, mode: str, sources: list[wire.Source]) -> wire.Stat
         return [job.id for job in state.jobs.values() if not gpu.indexes().isdisjoint(job.gpus)]
 
     def condition(gpu: Gpu) -> str:
-        return phases.get(gpu.pci) or ("suspect" if is_suspect(state, gpu, time.time()) else "no open fault")
+        if gpu.pci in phases:
+            return phases[gpu.pci]
+        if gpu.pci in state.put_off:
+            return "reset-when-idle"
+        return "suspect" if is_suspect(state, gpu, time.time()) else "no open fault"
+
+    def probation_ends(gpu: Gpu) -> float | None:
+        ends = ladder.probation_ends(state, gpu.uuid)
+        return ends if ends and ends > time.time() else None
 
     gpus = sorted(state.gpus, key=lambda gpu: min(gpu.indexes(), default=float("inf")))
     return wire.Status(
         node=state.node,
         mode=mode,
         sources=sources,
-        gpus=[wire.GpuStatus(gpu, condition(gpu), jobs_on(gpu)) for gpu in gpus],
+        gpus=[wire.GpuStatus(gpu, condition(gpu), jobs_on(gpu), probation_ends(gpu)) for gpu in gpus],
         incidents=[
-            wire.IncidentStatus(each.id, each.summary, each.codes, each.phase.value, each.cause.wall, each.verdict)
+            wire.IncidentStatus(
+                each.id, each.summary, each.codes, each.phase.value, each.cause.wall, each.verdict, each.quarantined
+            )
             for each in open_incidents
         ],
         recoveries=[
             wire.RecoveryStatus(each.record.id, each.incident, each.phase.value) for each in state.recoveries.values()
         ],
+        problems=problems,
     )

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from slurmrecover import wire
 from slurmrecover.config import Config
 from slurmrecover.core.faults import Fault, Gpu
-from slurmrecover.core.messages import Event, FaultSeen, SourceChanged
+from slurmrecover.core.messages import Event, FaultSeen, Remark
 from slurmrecover.daemon.gpu_source import GpuSource
 from slurmrecover.daemon.journal import Cursor
 from slurmrecover.daemon.log_source import LogSource
@@ -41,6 +41,9 @@ class Sources:
         self._dispatch = dispatch
         self._log.start(cursor)
         return [self._log.run(), *self.gpus.watchers(), self.ports.run(), self._review()]
+
+    def use(self, rules: Rulebook) -> None:
+        self._rules = self._log.rules = self.gpus.rules = rules
 
     def status(self) -> list[wire.Source]:
         return [source for source in (self._log.status(), self.gpus.status(), self.ports.status()) if source]
@@ -81,10 +84,12 @@ class Sources:
                 if not is_passing and source.watching == (source.name in blind):
                     blind ^= {source.name}
                     state = "is watched again" if source.watching else "is not watched"
-                    self._dispatch(SourceChanged(f"The source {source.name!r} {state}: {source.detail.rstrip('.')}."))
+                    self._dispatch(
+                        Remark("source", f"The source {source.name!r} {state}: {source.detail.rstrip('.')}.")
+                    )
             if time.monotonic() - remarked >= _REMARK_SECONDS and (remarks := self._remarks()):
                 remarked = time.monotonic()
-                self._dispatch(SourceChanged(" ".join(remarks)))
+                self._dispatch(Remark("source", " ".join(remarks)))
 
     def _remarks(self) -> list[str]:
         remarks = []

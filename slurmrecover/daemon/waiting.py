@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import AsyncIterator
 
 _SHORTEST = 0.05
 _LONGEST = 15.0
+
+
+def now() -> float:
+    """The monotonic clock, through the event loop, so that a simulation can run on a clock of its own."""
+    return asyncio.get_running_loop().time()
 
 
 class Bell:
@@ -19,7 +23,7 @@ class Bell:
         self._rung.set()
         self._rung = asyncio.Event()
 
-    async def wait(self, timeout: float) -> bool:
+    async def wait(self, timeout: float | None) -> bool:
         with contextlib.suppress(asyncio.TimeoutError):
             return await asyncio.wait_for(self._rung.wait(), timeout)
         return False
@@ -31,9 +35,9 @@ async def looks(deadline: float, bell: Bell | None = None, longest: float = _LON
     The bell says that something has changed here, after which looking often is worthwhile again.
     """
     bell = bell or Bell()
-    since = time.monotonic()
+    since = now()
     yield
-    while (now := time.monotonic()) < deadline:
-        if await bell.wait(min(max(_SHORTEST, (now - since) / 20), longest, deadline - now)):
-            since = time.monotonic()
+    while (moment := now()) < deadline:
+        if await bell.wait(min(max(_SHORTEST, (moment - since) / 20), longest, deadline - moment)):
+            since = now()
         yield

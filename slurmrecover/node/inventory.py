@@ -38,9 +38,7 @@ def _read_amd(render_node: Path, sysfs: Path) -> Gpu:
     device = render_node.parents[1]
 
     def attribute(name: str, default: str) -> str:
-        with contextlib.suppress(OSError):
-            return (device / name).read_text(errors="replace").strip() or default
-        return default
+        return read_text(device / name) or default
 
     if (mode := attribute("current_compute_partition", "SPX")) != "SPX":
         raise SlurmRecoverError(
@@ -69,3 +67,17 @@ def _fields(page: Path) -> dict[str, str]:
 
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def slot_of(gpu: Gpu, sysfs: Path) -> str | None:
+    """The firmware's name for the slot of the GPU, or of the nearest bridge above it that has one."""
+    slots = {read_text(page): page.parent.name for page in sysfs.glob("bus/pci/slots/*/address")}
+    places = (gpu.pci, *(bridge.rpartition(".")[0] for bridge in reversed(gpu.bridges)))
+    return next((slots[place] for place in places if place in slots), None)
+
+
+def read_text(page: Path) -> str | None:
+    """The first line of a page of the kernel's."""
+    with contextlib.suppress(OSError):
+        return page.read_text(errors="replace").partition("\n")[0].strip() or None
+    return None

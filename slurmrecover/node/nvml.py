@@ -25,6 +25,14 @@ class GpuLostError(GpuError):
     pass
 
 
+class GpuHeldError(GpuError):
+    """Something has the GPU open. `jobs` are those that it belongs to."""
+
+    def __init__(self, message: str, jobs: frozenset[int] = frozenset()) -> None:
+        super().__init__(message)
+        self.jobs = jobs
+
+
 class Nvml:
     def __init__(self, on_event: Callable[[GpuEvent], None], timeout: float) -> None:
         self.watching = False
@@ -37,6 +45,10 @@ class Nvml:
         self._process: asyncio.subprocess.Process | None = None
         self._listener: asyncio.Task[None] | None = None
         self._answer: asyncio.Future[Answer | Broken] | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process and self._process.returncode is None else None
 
     async def run(self) -> None:
         try:

@@ -67,6 +67,7 @@ def _read_counters(handle: Any) -> Reading:
         pynvml.nvmlDeviceGetRetiredPages, handle, pynvml.NVML_PAGE_RETIREMENT_CAUSE_DOUBLE_BIT_ECC_ERROR
     )
     clock_reasons = _if_reported(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle)
+    links = [link for link in range(_MOST_LINKS) if _if_reported(pynvml.nvmlDeviceGetNvLinkState, handle, link)]
 
     def errors(kind: int) -> int | None:
         return _if_reported(pynvml.nvmlDeviceGetTotalEccErrors, handle, kind, pynvml.NVML_VOLATILE_ECC)
@@ -82,7 +83,12 @@ def _read_counters(handle: Any) -> Reading:
         sram_worn_out=_if_reported(_sram_worn_out, handle),
         recovery_action=_if_reported(_recovery_action, handle),
         slowed_by_hardware=None if clock_reasons is None else bool(clock_reasons & _HARDWARE_SLOWDOWN),
-        link_ends=_link_ends(handle),
+        link_ends=_link_ends(handle, links),
+        links_up=len(links),
+        architecture=_if_reported(pynvml.nvmlDeviceGetArchitecture, handle),
+        serial=_if_reported(pynvml.nvmlDeviceGetSerial, handle),
+        part_number=_if_reported(pynvml.nvmlDeviceGetBoardPartNumber, handle),
+        vbios=_if_reported(pynvml.nvmlDeviceGetVbiosVersion, handle),
     )
 
 
@@ -97,13 +103,12 @@ def _recovery_action(handle: Any) -> int | None:
     return int(field.value.uiVal) if field.nvmlReturn == pynvml.NVML_SUCCESS else None
 
 
-def _link_ends(handle: Any) -> tuple[str, ...] | None:
+def _link_ends(handle: Any, links: list[int]) -> tuple[str, ...] | None:
     ends = set()
-    for link in range(_MOST_LINKS):
-        if _if_reported(pynvml.nvmlDeviceGetNvLinkState, handle, link):
-            if (far := _if_reported(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)) is None:
-                return None
-            ends.add(f"{far.domain:04x}:{far.bus:02x}:{far.device:02x}")
+    for link in links:
+        if (far := _if_reported(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)) is None:
+            return None
+        ends.add(f"{far.domain:04x}:{far.bus:02x}:{far.device:02x}")
     return tuple(sorted(ends))
 
 

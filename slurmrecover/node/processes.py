@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pwd
 import re
 import signal
 from collections.abc import Iterable
@@ -48,12 +49,45 @@ def job_of(pid: int) -> int | None:
     return 0
 
 
-def runs_jobs() -> bool:
+def is_running(program: str) -> bool:
+    wanted = f"{program[:15]}\n".encode()  # the kernel cuts the name
     for name in Path("/proc").glob("[0-9]*/comm"):
         with contextlib.suppress(OSError):
-            if name.read_bytes() == b"slurmstepd\n":
+            if name.read_bytes() == wanted:
                 return True
     return False
+
+
+def users_of(devices: Iterable[Path]) -> dict[int, str]:
+    """The processes that have one of these files open, with their names."""
+    wanted = {path.name: _identity(path) for path in devices if path.exists()}
+    users = {}
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if any(_leads_to(link, wanted) for link in (process / "fd").iterdir()):
+                users[int(process.name)] = (process / "comm").read_text(errors="replace").strip()
+    return users
+
+
+def _leads_to(link: Path, wanted: dict[str, tuple[int, int]]) -> bool:
+    with contextlib.suppress(OSError):
+        # By name first, since looking at a file on a hung file system would hang us.
+        name = link.readlink().name
+        return name in wanted and _identity(link) == wanted[name]
+    return False
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """A container has device files of its own."""
+    found = path.stat()
+    return (0, found.st_rdev) if found.st_rdev else (found.st_dev, found.st_ino)
+
+
+def as_user(uid: int, command: list[str]) -> list[str]:
+    """Can wait for LDAP, and raises KeyError for an unknown user."""
+    if uid == os.getuid():
+        return command
+    return ["setpriv", f"--reuid={uid}", f"--regid={pwd.getpwuid(uid).pw_gid}", "--init-groups", *command]
 
 
 def _status(pid: int) -> dict[str, str]:

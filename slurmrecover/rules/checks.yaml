@@ -5,7 +5,7 @@ named:
   ecc-uncorrected: &memory {kind: gpu-memory, scope: gpu, culprit: hardware, symptom: true,
     explanation: the count of uncorrectable memory errors rose, action: reset-gpu, memory: true}
   ecc-corrected: {<<: *memory, explanation: a memory error that the GPU corrected, action: none, memory: false}
-  remap-pending: {<<: *memory, explanation: a bad memory row or page waits for the next reset, action: none}
+  remap-pending: {<<: *memory, explanation: a bad memory row or page waits for the next reset, action: reset-when-idle}
   memory-retired: {<<: *memory, explanation: a bad memory row or page was taken out of use, action: none}
   remap-failed: {<<: *memory, explanation: a bad memory row could not be remapped, action: replace, restart: failed}
   sram-worn-out: {<<: *memory, explanation: the GPU's SRAM has had too many errors, action: replace, restart: failed}

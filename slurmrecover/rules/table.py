@@ -20,6 +20,7 @@ from slurmrecover.text import printable
 IGNORED = Fault("", "", Diagnosis("a rule says that this is no fault"))
 _FILES = ("messages.yaml", "checks.yaml", "xids.yaml")
 _NAME = re.compile(r"[\w.-]{1,40}")
+_RESETS = (Remedy.RESET_GPU, Remedy.RESET_WHEN_IDLE)
 _Key = TypeVar("_Key", int, str)
 
 
@@ -66,10 +67,8 @@ def _overlay(ours: Mapping[_Key, Rule], site: Mapping[_Key, Rule]) -> dict[_Key,
         base = merged.get(key, Rule())
         if rule.action is not None and rule.action is not base.action:
             # These were chosen for the old action.
-            spares_jobs = base.restart if rule.action is not Remedy.NONE else None
-            base = replace(
-                base, restart=spares_jobs, severity=None, taints=base.taints and rule.action is not Remedy.NONE
-            )
+            acts = rule.action.rank >= Remedy.RESTART_APP.rank
+            base = replace(base, restart=base.restart if acts else None, severity=None, taints=base.taints and acts)
         merged[key] = replace(base, **{field: value for field, value in asdict(rule).items() if value is not None})
     return merged
 
@@ -78,7 +77,7 @@ def _coded(kind: str, code: int, rule: Rule, scope: Scope) -> Entry:
     where = f"rules.{kind}s.{code}"
     if rule.match or rule.kind:
         raise ConfigError(f"{where!r}: the code finds its lines, so leave 'match' and 'kind' out.")
-    if rule.action is Remedy.AWAIT_LINK or (kind == "sxid" and rule.action is Remedy.RESET_GPU):
+    if rule.action is Remedy.AWAIT_LINK or (kind == "sxid" and rule.action in _RESETS):
         raise ConfigError(f"{where!r}: the action {rule.action.value} cannot cure it; use drain or reboot.")
     return Entry(
         f"{kind}-{code}", rule, _diagnosis(rule, scope, f"an error of {'an NVSwitch' if kind == 'sxid' else 'the GPU'}")
@@ -107,14 +106,14 @@ def _named(name: str, rule: Rule, ours: Rules) -> Entry:
         raise ConfigError(f"{where!r}: a process's name could set it off; begin 'match' with the message's own start.")
     if rule.action is Remedy.AWAIT_LINK and name != "port-lost":
         raise ConfigError(f"{where!r}: only port-lost has a link to wait for; use the action drain.")
-    if rule.action is Remedy.RESET_GPU and entry.diagnosis.scope is not Scope.GPU and not name.startswith("advice-"):
+    if rule.action in _RESETS and entry.diagnosis.scope is not Scope.GPU and not name.startswith("advice-"):
         raise ConfigError(f"{where!r}: a reset needs 'scope: gpu', and the GPU's address as {{pci}} in 'match'.")
     return entry
 
 
 def _diagnosis(rule: Rule, scope: Scope, explanation: str) -> Diagnosis:
     action = rule.action or Remedy.NONE
-    harmless, grave = action is Remedy.NONE, action.rank >= Remedy.REBOOT.rank
+    harmless, grave = action.rank < Remedy.RESTART_APP.rank, action.rank >= Remedy.REBOOT.rank
     return Diagnosis(
         explanation=printable(rule.explanation or explanation, 200).rstrip("."),
         severity=rule.severity or (Severity.WARNING if harmless else Severity.FATAL if grave else Severity.ERROR),

@@ -14,11 +14,12 @@ _WHERE = {
 }
 _NODE = {
     Remedy.NONE: "stays in service",
+    Remedy.RESET_WHEN_IDLE: "stays in service, but for a reset of the GPU once no job holds it",
     Remedy.RESTART_APP: "stays in service",
     Remedy.AWAIT_LINK: "is drained until its link is back",
     Remedy.RESET_GPU: "is drained, and returns once the GPU is reset and verified",
-    Remedy.REBOOT: "is drained until you reboot it",
-    Remedy.DRAIN: "is drained until you resume it",
+    Remedy.REBOOT: "is drained until it is rebooted, by you or with actions.reboot by the daemon",
+    Remedy.DRAIN: "is drained until you release it",
     Remedy.REPLACE: "is drained until the part is replaced",
 }
 _CULPRITS = {

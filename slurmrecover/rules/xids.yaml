@@ -60,7 +60,8 @@ xids:
 
   # Memory
   48: &memory {explanation: an uncorrectable memory error, culprit: hardware, action: reset-gpu, memory: true}
-  63: {<<: *memory, explanation: a bad memory row or page is marked for repair at the next reset, action: none}
+  63: {<<: *memory, explanation: a bad memory row or page is marked for repair at the next reset,
+    action: reset-when-idle}
   64: {<<: *memory, explanation: a bad memory row or page could not be marked for repair}
   92: {explanation: a high rate of corrected memory errors, culprit: hardware}
   94: {<<: *memory, explanation: a memory error that was contained to one application, action: restart-app, scope: process}

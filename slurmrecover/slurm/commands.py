@@ -6,11 +6,16 @@ import os
 import re
 import shutil
 from collections.abc import AsyncIterator
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from slurmrecover import config, subprocesses
-from slurmrecover.core.jobs import Allocation, Capacity, JobRecord, NodeRecord
+from slurmrecover.core.budget import NodeSummary
+from slurmrecover.core.jobs import TOP_PRIORITY, Allocation, Capacity, JobRecord, NodeRecord, OutputFiles
 from slurmrecover.slurm import parsing
-from slurmrecover.slurm.protocol import TOP_PRIORITY, SlurmError, SlurmUnavailableError
+from slurmrecover.slurm.hostlist import expand
+from slurmrecover.slurm.protocol import PAUSE, SlurmError, SlurmUnavailableError
 from slurmrecover.text import printable
 
 _UNAVAILABLE = re.compile(
@@ -31,10 +36,12 @@ class SlurmCommands:
         self._environment = {key: value for key, value in os.environ.items() if not key.startswith(_USER_DEFAULTS)}
         self._environment |= {"SLURM_TIME_FORMAT": "%s"} | ({"SLURM_CONF": settings.conf} if settings.conf else {})
 
-    async def _run(self, program: str, *arguments: str, tolerate: str | None = None) -> subprocesses.Completed:
+    async def _run(
+        self, program: str, *arguments: str, tolerate: str | None = None, receipt: Path | None = None
+    ) -> subprocesses.Completed:
         command = [os.path.join(self._folder, program), *arguments]
         try:
-            done = await subprocesses.run(command, self._timeout, self._environment)
+            done = await subprocesses.run(command, self._timeout, self._environment, receipt)
         except asyncio.TimeoutError:
             raise SlurmUnavailableError(f"Slurm did not answer {program} within {self._timeout:g} s.") from None
         except OSError as error:
@@ -70,6 +77,21 @@ class SlurmCommands:
     async def resume(self, name: str) -> None:
         await self._update(f"NodeName={name}", "State=RESUME")
 
+    async def set_down(self, name: str, reason: str) -> None:
+        await self._update(f"NodeName={name}", "State=DOWN", f"Reason={reason}")
+
+    async def reboot(self, name: str) -> None:
+        # ASAP or nextstate would have Slurm undo the drain, an admin's too, before the node is verified.
+        await self._run("scontrol", "reboot", name)
+
+    async def cancel_reboot(self, name: str) -> None:
+        await self._run("scontrol", "cancel_reboot", name, tolerate="in progress")
+
+    async def nodes(self) -> list[NodeSummary]:
+        table = parsing.Table(parsing.SUMMARY_FIELDS)
+        done = await self._run("sinfo", "--noheader", "--all", "--Node", table.option)
+        return list({row["NodeList"]: parsing.node_summary(row) for row in table.rows(done.output)}.values())
+
     async def capacity(self, partition: str) -> list[Capacity]:
         table = parsing.Table(parsing.NODE_FIELDS)
         done = await self._run("sinfo", "--noheader", "--Node", f"--partition={partition}", table.option)
@@ -90,19 +112,39 @@ class SlurmCommands:
 
     async def allocation(self, job: JobRecord, node: str) -> Allocation | None:
         shown = await self._run("scontrol", "--details", "show", "job", job.target, tolerate="Invalid job id")
-        return parsing.allocation(shown.output, job, node)
+        allocation = parsing.allocation(shown.output, job, node)
+        if allocation is None or job.whole == job.target:
+            return allocation
+        components = await self._jobs(f"--jobs={job.whole}")
+        others = (name for each in components for name in expand(each.node_list))
+        return replace(allocation, nodes=tuple(dict.fromkeys([*allocation.nodes, *others])))
 
     async def steps(self, job: JobRecord) -> tuple[str, ...]:
-        options = ("--noheader", "--all", "--steps", f"--jobs={job.target}", "--format=%i")
+        options = ("--noheader", "--all", "--steps", f"--jobs={job.whole}", "--format=%i")
         done = await self._run("squeue", *options, tolerate="Invalid job id")
-        return tuple(step for step in done.output.split() if re.fullmatch(rf"{job.target}\.[0-9]+", step))
+        return tuple(step for step in done.output.split() if re.fullmatch(r"[0-9_+]+\.[0-9+]+", step))
 
-    async def local_pids(self, job: JobRecord, node: str) -> list[int]:
+    async def output_files(self, job: JobRecord) -> OutputFiles:
+        table = parsing.Table(parsing.OUTPUT_FIELDS)
+        options = ("--noheader", "--all", "--states=all", f"--jobs={job.whole}", table.option)
+        rows = table.rows((await self._run("squeue", *options, tolerate="Invalid job id")).output)
+        script = job.whole if job.whole.isdigit() else str(job.id)
+        return OutputFiles(job.uid, next((parsing.output_paths(row) for row in rows if row["JobID"] == script), ()))
+
+    async def local_pids(self, job: JobRecord, node: str, step: str = r"\S+") -> list[int]:
         done = await self._run("scontrol", "listpids", str(job.id), node, tolerate="does not exist")
-        return [int(pid) for pid in re.findall(r"^([0-9]+) ", done.output, re.MULTILINE)]
+        return [int(pid) for pid in re.findall(rf"^([0-9]+) +[0-9]+ +{step} ", done.output, re.MULTILINE)]
 
-    async def signal(self, job: JobRecord, name: str, batch_shell: bool) -> None:
-        await self._run("scancel", f"--signal={name}", *(["--batch"] if batch_shell else []), job.target)
+    async def signal(self, job: JobRecord, name: str, batch_shell: bool, receipt: Path) -> None:
+        await self._run(
+            "scancel", f"--signal={name}", *(["--batch"] if batch_shell else []), job.whole, receipt=receipt
+        )
+
+    async def tell(self, job: JobRecord, text: str) -> None:
+        await self._run("scontrol", "notify", job.whole if job.whole.isdigit() else str(job.id), text)
+
+    async def hold(self, job: JobRecord) -> None:
+        await self._run("scontrol", "uhold", job.whole)
 
     async def kill_steps(self, steps: tuple[str, ...]) -> None:
         if steps:
@@ -110,42 +152,52 @@ class SlurmCommands:
 
     async def requeue(self, job: JobRecord, only_if_running: bool) -> None:
         condition = ["Incomplete"] if only_if_running else []
-        await self._run("scontrol", "requeue", *condition, job.target, tolerate="pending execution")
+        await self._run("scontrol", "requeue", *condition, job.whole, tolerate="pending execution")
 
     async def set_admin_comment(self, job: JobRecord, text: str) -> None:
-        await self._update(f"JobId={job.target}", f"AdminComment={text}", tolerate="already finished")
+        await self._update(f"JobId={job.whole}", f"AdminComment={text}", tolerate="already finished")
 
     async def make_eligible(self, job: JobRecord, excluded: list[str] | None, boost: bool, admin_comment: str) -> None:
         settings = ["StartTime=now", f"AdminComment={admin_comment}"]
-        settings += [] if excluded is None else [f"ExcNodeList={','.join(excluded)}"]
+        if excluded is not None and job.whole != job.target:  # each component has a list of its own
+            await self.set_excluded(job, excluded)
+        elif excluded is not None:
+            settings.append(f"ExcNodeList={','.join(excluded)}")
         settings += [f"Priority={TOP_PRIORITY}"] if boost else []
-        await self._update(f"JobId={job.target}", *settings)
+        await self._update(f"JobId={job.whole}", *settings)
+
+    async def excluded(self, job: JobRecord) -> list[str]:
+        options = ("--noheader", "--all", "--states=all", f"--jobs={job.whole}", "--format=%A %x")
+        rows = (line.split() for line in (await self._run("squeue", *options)).output.splitlines())
+        return next((expand(row[1]) for row in rows if len(row) == 2 and row[0] == str(job.id)), [])
 
     async def set_excluded(self, job: JobRecord, excluded: list[str]) -> None:
         await self._update(f"JobId={job.target}", f"ExcNodeList={','.join(excluded)}", tolerate="no longer pending")
 
     async def restore_priority(self, job: JobRecord, nice: int) -> None:
         # On a job that is not held, this just has the priority computed afresh.
-        await self._run("scontrol", "release", job.target, tolerate="already finished")
+        await self._run("scontrol", "release", job.whole, tolerate="already finished")
         if nice > 0:  # the boost erased it; a negative one wraps around on 22.05
-            await self._update(f"JobId={job.target}", f"Nice={nice}", tolerate="already finished")
+            await self._update(f"JobId={job.whole}", f"Nice={nice}", tolerate="already finished")
 
-    async def create_fence(self, name: str, nodes: tuple[str, ...], minutes: int) -> bool:
-        settings = ("StartTime=now", f"Duration={minutes}", "Users=root", "Flags=IGNORE_JOBS,OVERLAP")
-        done = await self._run(
-            "scontrol",
-            "create",
-            f"Reservation={name}",
-            f"Nodes={','.join(nodes)}",
-            *settings,
-            tolerate="Duplicate",
-        )
-        return done.status == 0
+    async def reservations(self) -> dict[str, tuple[str, ...]]:
+        return parsing.reservations((await self._run("scontrol", "--oneliner", "show", "reservations")).output)
 
-    async def extend_fence(self, name: str, minutes: int) -> None:
+    async def reserve(self, name: str, nodes: tuple[str, ...], minutes: int) -> bool:
+        return await self._reserve(name, f"Nodes={','.join(nodes)}", "StartTime=now", f"Duration={minutes}")
+
+    async def pause_cluster(self) -> None:
+        # Slurm takes a job without a time limit to last a year, so this is in no job's way.
+        await self._reserve(PAUSE, "Nodes=ALL", "StartTime=now+1825days", "Duration=1")
+
+    async def _reserve(self, name: str, *settings: str) -> bool:
+        settings = (f"Reservation={name}", *settings, "Users=root", "Flags=IGNORE_JOBS,OVERLAP")
+        return (await self._run("scontrol", "create", *settings, tolerate="Duplicate")).status == 0
+
+    async def extend_reservation(self, name: str, minutes: int) -> None:
         await self._update(f"Reservation={name}", f"EndTime=now+{minutes}minutes", tolerate="invalid")
 
-    async def delete_fence(self, name: str) -> None:
+    async def delete_reservation(self, name: str) -> None:
         await self._run("scontrol", "delete", f"Reservation={name}", tolerate="reservation is invalid")
 
     @contextlib.asynccontextmanager

@@ -1,36 +1,21 @@
 """Reads the output of Slurm's commands. Names and comments in it are users' text, and can imitate fields."""
 
+import posixpath
 import re
 import secrets
 from collections import Counter
 
+from slurmrecover.core.budget import NodeSummary
 from slurmrecover.core.jobs import Allocation, Capacity, JobRecord, NodeRecord, Resources
 from slurmrecover.slurm.hostlist import expand, numbers
 
 JOB_FIELDS = (
-    *(
-        "JobID",
-        "ArrayJobID",
-        "ArrayTaskID",
-        "State",
-        "Reason",
-        "RestartCnt",
-        "UserID",
-        "Partition",
-        "NodeList",
-    ),
-    *(
-        "Requeue",
-        "BatchFlag",
-        "DerivedEC",
-        "PriorityLong",
-        "Nice",
-        "StartTime",
-        "Name",
-        "Comment",
-        "admin_comment",
-    ),
+    *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "HetJobOffset", "State", "Reason", "RestartCnt", "UserID"),
+    *("Partition", "NodeList", "Reservation", "Requeue", "BatchFlag", "DerivedEC", "PriorityLong"),
+    *("Nice", "StartTime", "Name", "Comment", "admin_comment"),
 )
+OUTPUT_FIELDS = ("JobID", "ArrayJobID", "ArrayTaskID", "UserName", "BatchHost", "Name", "WorkDir", "StdOut", "StdErr")
+SUMMARY_FIELDS = ("NodeList", "StateComplete", "Gres", "Reason")
 NODE_FIELDS = (
     "NodeList",
     "StateComplete",
@@ -46,6 +31,7 @@ _OUT_OF_SERVICE = {"DOWN", "DRAIN", "FAIL", "REBOOT_REQUESTED", "REBOOT_ISSUED"}
 _USABLE = {"idle", "mixed", "allocated", "completing", "reserved", "planned", "cloud", "dynamic_norm"}
 _GPUS = re.compile(r"(?:^|,)gpu(?::([^:,]*))??:([0-9]+)(?:\(([^)]*)\))?(?=$|,)")
 _SLICES = re.compile(r"(?:^|,)(?:shard|mps)(?::[^:,]*)??:[0-9]+\(([^)]*)\)")
+_PATTERN = re.compile(r"%([0-9]{0,3})(.)")
 _SHARE = re.compile(r" +Nodes=(\S+) CPU_IDs=(\S*) Mem=(\d+) GRES=(\S*)")
 
 
@@ -67,10 +53,10 @@ class Table:
 
 
 def job_record(row: dict[str, str]) -> JobRecord:
-    is_task = row["ArrayTaskID"].isdigit()
+    target = f"{row['HetJobID']}+{row['HetJobOffset']}" if row["HetJobOffset"].isdigit() else row["JobID"]
     return JobRecord(
         id=int(row["JobID"]),
-        target=f"{row['ArrayJobID']}_{row['ArrayTaskID']}" if is_task else row["JobID"],
+        target=f"{row['ArrayJobID']}_{row['ArrayTaskID']}" if row["ArrayTaskID"].isdigit() else target,
         name=row["Name"],
         state=row["State"],
         reason=row["Reason"],
@@ -86,7 +72,47 @@ def job_record(row: dict[str, str]) -> JobRecord:
         started_wall=float(row["StartTime"]) if row["StartTime"].isdigit() else None,
         comment=row["Comment"],
         admin_comment=row["admin_comment"],
+        reservation=row["Reservation"],
     )
+
+
+def output_paths(row: dict[str, str]) -> tuple[str, ...]:
+    """The batch script's files, with sbatch's patterns filled in."""
+    is_task = row["ArrayTaskID"].isdigit()
+    default = "slurm-%A_%a.out" if is_task else "slurm-%j.out"
+    values = {
+        **dict.fromkeys("jJ", row["JobID"]),
+        **dict.fromkeys("nt", "0"),
+        "A": row["ArrayJobID"] if is_task else row["JobID"],
+        "a": row["ArrayTaskID"] if is_task else "4294967294",
+        "N": row["BatchHost"],
+        "s": "batch",
+        "u": row["UserName"],
+        "x": row["Name"],
+        "%": "%",
+    }
+
+    def fill(found: re.Match[str]) -> str:
+        value = values.get(found[2], found[0])
+        return value.zfill(min(10, int(found[1] or 0))) if value.isdigit() and found[2] in "AajJnt" else value
+
+    # For a file that was not named, squeue makes one up that is wrong for arrays.
+    unnamed = ("", f"{row['WorkDir']}/slurm-{row['JobID']}.out")
+    patterns = [default if row["StdOut"] in unnamed else row["StdOut"]]
+    patterns += [] if row["StdErr"] in unnamed else [row["StdErr"]]
+    names = (each.replace("\\", "") if "\\" in each else _PATTERN.sub(fill, each) for each in patterns)
+    return tuple(dict.fromkeys(posixpath.join(row["WorkDir"], name) for name in names))
+
+
+def node_summary(row: dict[str, str]) -> NodeSummary:
+    out_of_service = not _OUT_OF_SERVICE.isdisjoint(re.findall(r"[A-Z_]+", row["StateComplete"].upper()))
+    return NodeSummary(row["NodeList"], bool(_count_gpus(row["Gres"])), out_of_service, row["Reason"])
+
+
+def reservations(shown: str) -> dict[str, tuple[str, ...]]:
+    """Each one's nodes, from `scontrol --oneliner show reservations`."""
+    lines = (line for line in shown.splitlines() if line.startswith("ReservationName="))
+    return {_field(line, "ReservationName"): tuple(expand(_field(line, "Nodes"))) for line in lines}
 
 
 def node_record(shown: str) -> NodeRecord | None:
@@ -98,6 +124,8 @@ def node_record(shown: str) -> NodeRecord | None:
         out_of_service=not _OUT_OF_SERVICE.isdisjoint(re.findall(r"[A-Z_]+", state)),
         reason=reason[1] if reason else "",
         partitions=tuple(_field(shown, "Partitions").split(",")),
+        rebooting="REBOOT" in state,
+        slurmd_started_wall=float(started) if (started := _field(shown, "SlurmdStartTime")).isdigit() else None,
     )
 
 

@@ -1,12 +1,15 @@
 """What slurmrecover needs from Slurm, whichever way it is reached."""
 
 from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 from typing import Protocol
 
-from slurmrecover.core.jobs import Allocation, Capacity, JobRecord, NodeRecord
+from slurmrecover.core.budget import NodeSummary
+from slurmrecover.core.jobs import Allocation, Capacity, JobRecord, NodeRecord, OutputFiles
 from slurmrecover.errors import SlurmRecoverError
 
-TOP_PRIORITY = 4294967293
+PAUSE = "slurmrecover-pause"  # the reservation whose existence pauses the whole cluster
+PAUSE_SECONDS = 0.5  # how long a daemon trusts its last look at that
 
 
 class SlurmError(SlurmRecoverError):
@@ -24,6 +27,15 @@ class Slurm(Protocol):
 
     async def resume(self, name: str) -> None: ...
 
+    async def set_down(self, name: str, reason: str) -> None: ...
+
+    async def reboot(self, name: str) -> None:
+        """Once it is idle. It comes back as drained as it was."""
+
+    async def cancel_reboot(self, name: str) -> None: ...
+
+    async def nodes(self) -> list[NodeSummary]: ...
+
     async def capacity(self, partition: str) -> list[Capacity]: ...
 
     async def job(self, name: int | str) -> JobRecord | None:
@@ -40,9 +52,18 @@ class Slurm(Protocol):
     async def steps(self, job: JobRecord) -> tuple[str, ...]:
         """The running steps from srun."""
 
-    async def local_pids(self, job: JobRecord, node: str) -> list[int]: ...
+    async def output_files(self, job: JobRecord) -> OutputFiles: ...
 
-    async def signal(self, job: JobRecord, name: str, batch_shell: bool) -> None: ...
+    async def local_pids(self, job: JobRecord, node: str, step: str = r"\S+") -> list[int]: ...
+
+    async def signal(self, job: JobRecord, name: str, batch_shell: bool, receipt: Path) -> None:
+        """Once for each receipt."""
+
+    async def tell(self, job: JobRecord, text: str) -> None:
+        """On the terminal of salloc or srun, or in a running batch script's output."""
+
+    async def hold(self, job: JobRecord) -> None:
+        """So that its owner can release it."""
 
     async def kill_steps(self, steps: tuple[str, ...]) -> None: ...
 
@@ -55,16 +76,23 @@ class Slurm(Protocol):
     async def make_eligible(self, job: JobRecord, excluded: list[str] | None, boost: bool, admin_comment: str) -> None:
         """Lifts the two minutes' hold that Slurm puts on a requeued job."""
 
+    async def excluded(self, job: JobRecord) -> list[str]: ...
+
     async def set_excluded(self, job: JobRecord, excluded: list[str]) -> None: ...
 
     async def restore_priority(self, job: JobRecord, nice: int) -> None: ...
 
-    async def create_fence(self, name: str, nodes: tuple[str, ...], minutes: int) -> bool:
-        """False if one of that name exists."""
+    async def reservations(self) -> dict[str, tuple[str, ...]]:
+        """The nodes of each."""
 
-    async def extend_fence(self, name: str, minutes: int) -> None: ...
+    async def reserve(self, name: str, nodes: tuple[str, ...], minutes: int) -> bool:
+        """Keeps new jobs off these nodes. False if a reservation of that name exists."""
 
-    async def delete_fence(self, name: str) -> None: ...
+    async def extend_reservation(self, name: str, minutes: int) -> None: ...
+
+    async def delete_reservation(self, name: str) -> None: ...
+
+    async def pause_cluster(self) -> None: ...
 
     def nudge(self, partition: str) -> AbstractAsyncContextManager[None]:
         """Tries to have the scheduler run as soon as the block ends."""

@@ -5,7 +5,6 @@ A log does not say which jobs ran, so a story says only which kind of job would 
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
 
 from msgspec.structs import replace
 
@@ -16,7 +15,7 @@ from slurmrecover.core.messages import Action, Event, FaultSeen, Finished, Outco
 from slurmrecover.core.readings import Reading
 from slurmrecover.core.state import Incident, NodeState, RepairPhase
 from slurmrecover.core.step import step
-from slurmrecover.permission import Permission, WithheldError
+from slurmrecover.permission import Deed, WithheldError, require
 
 # In the log, nobody repaired the part, so it goes on faulting. All of that is one incident until it stops.
 _QUIET_SECONDS = 600.0
@@ -37,8 +36,8 @@ class Story:
 
 class Replay:
     def __init__(self, config: Config, on_end: Callable[[Story], None]) -> None:
-        self.state = NodeState(policy=config.policy)
-        self._permission = Permission(config, lambda: False)
+        self.state = NodeState(policy=replace(config.policy, has_check=False))
+        self._config = config
         self._on_end = on_end
         self._stories: dict[int, Story] = {}
         self._waiting: dict[int, RepairAction] = {}
@@ -95,6 +94,7 @@ class Replay:
 
     def _dispatch(self, event: Event) -> None:
         self.state, actions = step(self.state, event, self._now)
+        self.state.attempts = ()  # none was made, so a repeat proves nothing
         for action in actions:
             self._carry_out(action)
 
@@ -116,15 +116,20 @@ class Replay:
                 return Result(Outcome.ALREADY) if result.outcome is Outcome.DONE else result
             case RepairPhase.RESETTING:
                 return self._attempt(story, "reset")
+            case RepairPhase.RELOADING:
+                return self._attempt(story, "reload")
+            case RepairPhase.REBOOTING:
+                result = self._attempt(story, "reboot")
+                return Result(Outcome.FOREIGN) if result.outcome is Outcome.DONE else result  # which ends the incident
             case RepairPhase.KEEPING_OUT:
                 story.deeds["keep-out"] = ""
             case RepairPhase.VERIFYING:
                 story.deeds["resume"] = ""
         return Result(Outcome.DONE, reading=_REPAIRED)
 
-    def _attempt(self, story: Story, deed: Literal["drain", "requeue", "reset"]) -> Result:
+    def _attempt(self, story: Story, deed: Deed) -> Result:
         try:
-            self._permission.require(deed)
+            require(self._config, deed)
         except WithheldError as reason:
             story.deeds[deed] = str(reason)
             return Result(Outcome.WITHHELD, str(reason))

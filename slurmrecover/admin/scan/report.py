@@ -157,6 +157,8 @@ def _would(story: Story) -> str:
         "drain": "drained the node",
         "requeue": f"restarted {_jobs(incident)}",
         "reset": "reset the GPU",
+        "reload": "reloaded the driver",
+        "reboot": "rebooted the node",
         "resume": "returned the node once " + ("its link was back" if incident.ports else "the GPU was verified"),
         "keep-out": f"kept the node out ({incident.verdict})",
     }
@@ -165,6 +167,8 @@ def _would(story: Story) -> str:
     if done or withheld:
         return "Would " + "; would ".join([*(["have " + ", ".join(done)] if done else []), *withheld]) + "."
     cause = incident.cause
+    if incident.remedy is Remedy.RESET_WHEN_IDLE:
+        return "Would have let the jobs run on, and reset the GPU once it was idle, if the config allows a reset."
     if cause.diagnosis.culprit is Culprit.USER:
         return "Would only have recorded it: it is usually the application's own doing."
     if cause.kind == "pcie" and cause.gpu is None:

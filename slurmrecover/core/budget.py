@@ -1,0 +1,24 @@
+"""How many nodes may be out of service on our account."""
+
+from msgspec import Struct
+
+from slurmrecover.core.jobs import REASON_PREFIX
+
+# Slurm's words for a hook that failed or was too slow. It does not say whose, so all of them count.
+_HOOK_REASONS = ("Prolog error", "Epilog error")
+
+
+class NodeSummary(Struct, frozen=True):
+    name: str
+    has_gpus: bool
+    out_of_service: bool
+    reason: str
+
+
+def drain_limit(nodes: list[NodeSummary], at_least: int, percent: float) -> int:
+    return max(at_least, int(sum(node.has_gpus for node in nodes) * percent / 100))
+
+
+def drained_by_us(nodes: list[NodeSummary]) -> set[str]:
+    out = (node for node in nodes if node.out_of_service and node.has_gpus)
+    return {node.name for node in out if node.reason.startswith((REASON_PREFIX, *_HOOK_REASONS))}

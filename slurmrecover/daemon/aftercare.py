@@ -1,0 +1,88 @@
+"""Looks after a job once it has been requeued, on whichever node it then runs."""
+
+import asyncio
+
+from msgspec.structs import replace
+
+from slurmrecover.core.jobs import TOP_PRIORITY, JobRecord, fence_name
+from slurmrecover.core.messages import AmendTrail, Outcome, Result, SeeOff
+from slurmrecover.core.trail import Interruption, entry_for, notice_of, with_entry
+from slurmrecover.daemon.context import Context
+from slurmrecover.daemon.waiting import looks, now
+
+_TRAIL_SECONDS = 30.0
+_HOOK_SECONDS = 1200.0  # a site's own prolog or epilog can be slow
+
+
+class Aftercare:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._slurm = context.slurm
+
+    async def amend_trail(self, amendment: AmendTrail) -> Result:
+        self._context.gate.check("requeue")
+        resumed = amendment.resumed_step is not None
+        async for _ in looks(now() + _TRAIL_SECONDS):
+            job = await self._slurm.job(amendment.job)
+            entry = entry_for(job.admin_comment, job.restarts - resumed) if job else None
+            if job is None or (entry is None and not amendment.entry_is_due):
+                return Result(Outcome.GONE)
+            # A restarted job waits for the leader's last word, which could otherwise overwrite its own.
+            if entry and (entry.outcome or not resumed):
+                entry = replace(entry, acknowledged=amendment.acknowledged, resumed_step=amendment.resumed_step)
+                await self._slurm.set_admin_comment(job, with_entry(job.admin_comment, entry))
+                self._context.changed.ring()
+                return Result(Outcome.DONE)
+        return Result(Outcome.TIMEOUT)
+
+    async def greet(self, job_id: int) -> Result:
+        if not self._context.acts:
+            return Result(Outcome.WITHHELD)
+        job = await self._slurm.job(job_id)
+        entry = entry_for(job.admin_comment, job.restarts - 1) if job else None
+        if job is None or entry is None or "requeue" not in entry.phases or "+" in job.target.removesuffix("+0"):
+            return Result(Outcome.GONE)
+        try:
+            await self._settle_output(job, entry)
+        finally:
+            if not entry.outcome:
+                await self._stand_in_for_the_leader(job_id, entry.attempt)
+        return Result(Outcome.DONE)
+
+    async def _settle_output(self, job: JobRecord, entry: Interruption) -> None:
+        context, files = self._context, await self._slurm.output_files(job)
+        # Slurm has opened the files, and emptied them if it does, by the time that the script runs.
+        async for _ in looks(now() + _HOOK_SECONDS):
+            here = context.state().jobs.get(job.id)
+            if here is None or here.ending or await self._slurm.local_pids(job, context.node, "batch"):
+                break
+        await context.host.handle_output("settle", files, entry.attempt + 1, notice_of(entry, job.whole))
+
+    async def _stand_in_for_the_leader(self, job_id: int, attempt: int) -> None:
+        await asyncio.sleep(self._context.config.jobs.takeover)
+        job = await self._slurm.job(job_id)
+        if job is None or (entry := entry_for(job.admin_comment, attempt)) is None or entry.outcome:
+            return
+        await self._slurm.delete_reservation(fence_name(replace(job, restarts=attempt).run))
+        if entry.boosted and job.priority == TOP_PRIORITY and job.restarts == attempt + 1:
+            await self._slurm.restore_priority(job, entry.nice)
+        entry = replace(entry, outcome=f"Job {job.whole} restarted.")
+        await self._slurm.set_admin_comment(job, with_entry(job.admin_comment, entry))
+
+    async def see_off(self, action: SeeOff) -> Result:
+        if not self._context.acts:
+            return Result(Outcome.WITHHELD)
+        async for _ in looks(now() + _HOOK_SECONDS):
+            job = await self._slurm.job(action.job)
+            entry = entry_for(job.admin_comment, action.attempt - 1) if job else None
+            if job is None or entry is None or not entry.excluded or not (job.queued or job.completing):
+                break
+            if job.queued:
+                # A recovery of this run sets the list itself, and may need that node in it again.
+                is_recovered = fence_name(replace(job, restarts=action.attempt).run) in await self._slurm.reservations()
+                job = await self._slurm.job(action.job)
+                if job and not is_recovered and not entry_for(job.admin_comment, action.attempt):
+                    excluded = await self._slurm.excluded(job)
+                    await self._slurm.set_excluded(job, [node for node in excluded if node != entry.node])
+                break
+        return Result(Outcome.DONE)

@@ -1,0 +1,78 @@
+"""What the actions work with."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from slurmrecover.config import Config, Mode, Settings
+from slurmrecover.core.faults import Gpu
+from slurmrecover.core.jobs import OutputFiles
+from slurmrecover.core.messages import Result
+from slurmrecover.core.readings import Reading
+from slurmrecover.core.state import NodeState
+from slurmrecover.daemon.gate import Gate
+from slurmrecover.daemon.waiting import Bell
+from slurmrecover.slurm.protocol import Slurm
+
+
+class Host(Protocol):
+    """The node itself. What fails raises GpuError or SlurmRecoverError."""
+
+    async def read(self, gpu: Gpu) -> Reading:
+        """Also checks that the driver still has this GPU in its place."""
+
+    def last_reading(self, gpu: Gpu) -> Reading | None:
+        """Without asking the driver, and with the most NVLinks that it was ever seen to have."""
+
+    def reset_peers(self, gpu: Gpu) -> tuple[str, ...]: ...
+
+    def undisturbed(self) -> AbstractAsyncContextManager[None]:
+        """One repair at a time, with our own hold on the GPUs released."""
+
+    async def reset(self, gpus: Sequence[Gpu], receipt: Path) -> bool:
+        """False if the receipt shows it done. Raises GpuHeldError rather than act under a live process."""
+
+    async def reload_driver(self, gpus: Sequence[Gpu], receipt: Path) -> bool:
+        """As `reset`."""
+
+    async def restore_holders(self) -> None: ...
+
+    async def run_check(self, gpus: Sequence[Gpu]) -> None: ...
+
+    async def await_links(self, ports: Sequence[str]) -> None: ...
+
+    async def take_offline(self, page: int) -> bool: ...
+
+    async def poison(self, job: int, since: float) -> Result: ...
+
+    async def flush(self, job: int, poisoned_since: float | None) -> None: ...
+
+    async def handle_output(
+        self, deed: Literal["keep", "settle"], files: OutputFiles, run: int, notice: str
+    ) -> None: ...
+
+
+@dataclass(frozen=True)
+class Context:
+    node: str
+    settings: Settings
+    slurm: Slurm
+    host: Host
+    gate: Gate
+    changed: Bell
+    state: Callable[[], NodeState]
+    make_durable: Callable[[], bool]  # whether the journal would now survive a power cut
+
+    @property
+    def config(self) -> Config:
+        return self.settings.now
+
+    @property
+    def acts(self) -> bool:
+        """Whether it may finish what a recovery has begun, which a pause does not forbid."""
+        return self.config.mode is not Mode.OBSERVE and self.config.actions.requeue
+
+    def receipt(self, name: str) -> Path:
+        return Path(self.config.paths.run, "receipts", name)

@@ -1,0 +1,153 @@
+"""Takes this node out of service and back, within the cluster's budget, and never against someone else's drain."""
+
+import asyncio
+import math
+import random
+
+from slurmrecover.core import budget, repair
+from slurmrecover.core.jobs import NodeRecord
+from slurmrecover.core.messages import Outcome, Result
+from slurmrecover.core.state import Incident, RepairPhase
+from slurmrecover.daemon.context import Context
+from slurmrecover.daemon.waiting import looks
+
+_TICKET = "slurmrecover-drain-"
+_TICKET_MINUTES = 2
+_ROUNDS = 8
+_BUDGET_SECONDS = 60.0  # the longest between looks: in a mass fault, every node of the cluster is looking
+
+
+class Drains:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._slurm = context.slurm
+        self._node = context.node
+        self._chance = random.Random(context.node)
+        # Keeps one GPU's resume and another's drain in the order in which they were decided.
+        self._turn = asyncio.Lock()
+
+    async def drain(self, incident: Incident) -> Result:
+        gate = self._context.gate
+        gate.check("drain")
+        async with self._turn:
+            node, cluster, _ = await asyncio.gather(
+                self._slurm.node(self._node), self._slurm.nodes(), gate.require("drain")
+            )
+            gate.check("drain", node.partitions)
+            tickets = self._own_tickets(await gate.reservations())  # of a daemon that died
+            try:
+                if not node.out_of_service and self._limit(cluster) < sum(each.has_gpus for each in cluster):
+                    if not await self._win_ticket(cluster, tickets):
+                        return Result(Outcome.OVER_BUDGET, f"the budget of {self._limit(cluster)} drains is spent")
+                    node = await self._slurm.node(self._node)
+                return await self._set_reason(incident, node)
+            finally:
+                for ticket in tickets:
+                    await self._slurm.delete_reservation(ticket)
+
+    async def _set_reason(self, incident: Incident, node: NodeRecord) -> Result:
+        if node.out_of_service and not node.ours:
+            return Result(Outcome.FOREIGN)
+        if node.ours and incident.phase is RepairPhase.DRAINING:
+            return Result(Outcome.ALREADY, node.reason)
+        await self._slurm.drain(self._node, repair.drain_reason(incident))
+        return Result(Outcome.DONE)
+
+    def _limit(self, cluster: list[budget.NodeSummary]) -> int:
+        budgets = self._context.config.budgets
+        return budget.drain_limit(cluster, budgets.drains, budgets.drain_percent)
+
+    def _own_tickets(self, reservations: dict[str, tuple[str, ...]]) -> set[str]:
+        return {name for name, nodes in reservations.items() if name.startswith(_TICKET) and nodes == (self._node,)}
+
+    async def _win_ticket(self, cluster: list[budget.NodeSummary], mine: set[str]) -> bool:
+        """A ticket is a reservation of our node, which we give up only after the drain.
+
+        Its holder lists the tickets and then the drained nodes, so the last of any rivals sees all the others.
+        """
+        taken = await self._context.gate.reservations()
+        for turn in range(_ROUNDS):
+            drained, limit = len(budget.drained_by_us(cluster)), self._limit(cluster)
+            if drained >= limit:
+                return False
+            free = [name for number in range(drained, limit) if (name := f"{_TICKET}{number}") not in taken]
+            if free and not mine:
+                ticket = self._chance.choice(free)
+                mine |= {ticket} if await self._slurm.reserve(ticket, (self._node,), _TICKET_MINUTES) else set()
+            if not mine:
+                await asyncio.sleep(self._chance.uniform(0.01, 0.05) * 2**turn / 4)
+            taken = await self._slurm.reservations()
+            cluster = await self._slurm.nodes()
+            mine |= self._own_tickets(taken)
+            holders = {node for name, nodes in taken.items() if name.startswith(_TICKET) for node in nodes}
+            if self._node in holders and len(holders | budget.drained_by_us(cluster)) <= self._limit(cluster):
+                return True
+            while mine:
+                await self._slurm.delete_reservation(mine.pop())
+        return False
+
+    async def await_budget(self, incident: Incident) -> Result:
+        """Or, for a lost link, its return."""
+        waits = [asyncio.create_task(self._await_room())]
+        if incident.ports and not incident.rung and not incident.verdict:
+            waits.append(asyncio.create_task(self._context.host.await_links(incident.ports)))
+        try:
+            ended, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
+        for wait in ended:
+            wait.result()
+        return Result(Outcome.DONE if waits[0] in ended else Outcome.ALREADY)
+
+    async def _await_room(self) -> None:
+        pause = 2.0
+        while True:
+            await asyncio.sleep(pause * self._chance.uniform(0.5, 1))
+            cluster, pause = await self._slurm.nodes(), min(pause * 1.5, _BUDGET_SECONDS)
+            is_out = any(node.name == self._node and node.out_of_service for node in cluster)
+            if is_out or len(budget.drained_by_us(cluster)) < self._limit(cluster):
+                return
+
+    async def resume(self, incident: Incident) -> Result:
+        context = self._context
+        # Slurm sets a node down whose slurmd reports a reboot only after the resume. A resume also cancels a reboot.
+        async for _ in looks(math.inf):
+            await context.gate.require("drain")
+            async with self._turn:
+                node = await self._slurm.node(self._node)
+                if not node.ours:
+                    return Result(Outcome.FOREIGN if node.out_of_service else Outcome.ALREADY)
+                if repair.another_keeps_node_out(context.state(), incident):
+                    return Result(Outcome.SHARED)
+                if not node.rebooting and not self._is_unheard_since_boot(incident, node):
+                    await self._slurm.resume(self._node)
+                    break
+        return Result(Outcome.DONE)
+
+    def _is_unheard_since_boot(self, incident: Incident, node: NodeRecord) -> bool:
+        started = node.slurmd_started_wall
+        return incident.drained_at == 0 and started is not None and started < self._context.state().epoch - 1
+
+    async def ask_for_reboot(self, incident: Incident) -> bool:
+        async with self._turn:
+            if not (await self._slurm.node(self._node)).ours:
+                return False
+            # Slurm would replace a reason that tells of an earlier reboot, and our prefix with it.
+            await self._slurm.drain(self._node, repair.drain_reason(incident))
+            await self._slurm.reboot(self._node)
+        return True
+
+    async def recheck(self) -> Result:
+        return Result(Outcome.DONE if (await self._slurm.node(self._node)).out_of_service else Outcome.FOREIGN)
+
+    async def set_down(self, job: int, why: str) -> Result:
+        """This frees a job that hangs here, but would kill any other."""
+        await self._context.gate.require("drain")
+        async with self._turn:
+            if any(other.id != job for other in await self._slurm.jobs_on(self._node)):
+                return Result(Outcome.BUSY, "that would kill other jobs, or cut their flush short")
+            if not (await self._slurm.node(self._node)).ours:
+                return Result(Outcome.FOREIGN, "we have not drained it")
+            await self._slurm.set_down(self._node, why)
+        return Result(Outcome.DONE)

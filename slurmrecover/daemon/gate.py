@@ -1,0 +1,63 @@
+"""Whether an action may go ahead right now: by the config, this node's pause and the cluster's."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+
+from slurmrecover import permission
+from slurmrecover.config import Mode, Settings
+from slurmrecover.core.messages import Event, PauseSet
+from slurmrecover.core.state import NodeState
+from slurmrecover.daemon.waiting import Bell, now
+from slurmrecover.slurm.protocol import PAUSE, PAUSE_SECONDS, Slurm, SlurmError
+
+_SECONDS_BETWEEN_LOOKS = 10.0
+
+
+class Gate:
+    def __init__(
+        self, settings: Settings, slurm: Slurm, state: Callable[[], NodeState], dispatch: Callable[[Event], None]
+    ) -> None:
+        self._settings = settings
+        self._slurm = slurm
+        self._state = state
+        self._dispatch = dispatch
+        self._turn = asyncio.Lock()
+        self._seen: dict[str, tuple[str, ...]] = {}
+        self._seen_at = -PAUSE_SECONDS
+
+    @property
+    def mode(self) -> Mode:
+        state = self._state()
+        return Mode.PAUSED if state.paused or state.cluster_paused else self._settings.now.mode
+
+    def check(self, deed: permission.Deed | None, partitions: Sequence[str] | None = None) -> None:
+        """By what is known, without asking Slurm."""
+        if self._state().paused:
+            raise permission.WithheldError("the mode is paused")
+        permission.require(self._settings.now, deed, partitions)
+
+    async def require(self, deed: permission.Deed | None, partitions: Sequence[str] | None = None) -> None:
+        self.check(deed, partitions)
+        if PAUSE in await self.reservations():
+            raise permission.WithheldError("the whole cluster is paused")
+        self.check(deed, partitions)
+
+    async def reservations(self) -> dict[str, tuple[str, ...]]:
+        """As of a moment ago, since the steps of one recovery come within milliseconds."""
+        async with self._turn:
+            if (asked := now()) - self._seen_at >= PAUSE_SECONDS:
+                self._seen, self._seen_at = await self._slurm.reservations(), asked
+                if (PAUSE in self._seen) != self._state().cluster_paused:
+                    self._dispatch(PauseSet(PAUSE in self._seen, cluster=True))
+            return self._seen
+
+    async def watch_pause(self, changed: Bell) -> None:
+        """Only a daemon that has held something back for the cluster's pause looks out for its end."""
+        while True:
+            if self._state().cluster_paused:
+                await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+                with contextlib.suppress(SlurmError):
+                    await self.reservations()
+            else:
+                await changed.wait(None)

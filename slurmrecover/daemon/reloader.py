@@ -1,0 +1,40 @@
+"""Reads the config, and again on request. A config that is wrong changes nothing."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from slurmrecover import config, wire
+from slurmrecover.core.messages import Reconfigured, Remark
+from slurmrecover.daemon.executor import Executor
+from slurmrecover.daemon.sources import Sources
+from slurmrecover.rules.book import Rulebook
+from slurmrecover.settings_file import ConfigError
+from slurmrecover.text import printable
+
+_FIXED_AT_START = ("gpus", "network", "slurm", "paths")
+
+
+class Reloader:
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self.settings = config.Settings(config.load(path) if path else config.load_default())
+
+    def reload(self, executor: Executor, sources: Sources) -> wire.Reloaded:
+        old = self.settings.now
+        try:
+            new = config.load(self._path or config.DEFAULT_PATH)
+            rules = Rulebook(new.rules)
+        except ConfigError as error:
+            executor.dispatch(
+                Remark("alert", f"The old config stays in force. {printable(' '.join(str(error).split()))}")
+            )
+            raise ConfigError(f"{error}\nThe old config stays in force.") from None
+        fixed = {name: getattr(old, name) for name in _FIXED_AT_START if getattr(old, name) != getattr(new, name)}
+        self.settings.now = replace(new, **fixed)
+        sources.use(rules)
+        may_do_more = new.mode is config.Mode.ACT and (old.mode, old.actions) != (new.mode, new.actions)
+        executor.dispatch(Reconfigured(new.policy, may_do_more))
+        if fixed:
+            executor.dispatch(Remark("daemon", f"The changes under {', '.join(fixed)} need a restart."))
+        return wire.Reloaded(list(fixed))

@@ -1,0 +1,75 @@
+"""Run as a script and as a job's owner: keeps a run's output from the requeue, which may empty the file.
+
+Slurm does not tell whether the job appends. So `keep` makes a copy, and `settle` drops it if it was not needed.
+"""
+
+import contextlib
+import os
+import stat
+import sys
+
+_LARGEST_COPY = 64 << 20  # a larger file is renamed, so that it does not delay the restart
+_COMPARED = 4096
+
+
+def keep(path: str, kept: str, notice: bytes) -> None:
+    if os.path.lexists(kept) and _tail(kept).endswith(notice):
+        return
+    if not _tail(path).endswith(notice):
+        _append(path, notice)
+    if os.path.lexists(kept):
+        raise FileExistsError(0, "a file of yours has that name", kept)
+    if os.path.getsize(path) <= _LARGEST_COPY:
+        try:
+            _copy(path, f"{kept}.partial")
+            os.rename(f"{kept}.partial", kept)
+            return
+        except OSError:  # a rename needs no space
+            with contextlib.suppress(OSError):
+                os.unlink(f"{kept}.partial")
+    os.rename(os.path.realpath(path), kept)
+
+
+def settle(path: str, kept: str, notice: bytes) -> None:
+    if not (os.path.isfile(kept) and (ending := _tail(kept)).endswith(notice)):
+        if notice not in _tail(path):
+            _append(path, notice)
+        return
+    with open(path, "rb") as output:
+        was_appended_to = os.pread(output.fileno(), len(ending), os.path.getsize(kept) - len(ending)) == ending
+    if was_appended_to:
+        os.unlink(kept)
+    else:
+        _append(path, notice + os.fsencode(f"slurmrecover: the earlier output is in {kept}\n"))
+
+
+def _tail(path: str) -> bytes:
+    with open(path, "rb") as output:
+        return os.pread(output.fileno(), _COMPARED, max(0, os.path.getsize(path) - _COMPARED))
+
+
+def _append(path: str, text: bytes) -> None:
+    is_in_a_line = _tail(path)[-1:] not in (b"", b"\n")
+    with open(path, "ab") as output:
+        output.write(b"\n" * is_in_a_line + text)
+
+
+def _copy(path: str, copy: str) -> None:
+    with open(path, "rb") as source, open(os.open(copy, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as target:
+        os.fchmod(target.fileno(), stat.S_IMODE(os.fstat(source.fileno()).st_mode))
+        while chunk := source.read(1 << 20):
+            target.write(chunk)
+
+
+def main(deed: str, run: str, notice: str, *paths: str) -> str | None:
+    problems = []
+    for path in filter(os.path.isfile, paths):
+        try:
+            (keep if deed == "keep" else settle)(path, f"{path}.run{run}", os.fsencode(f"{notice}\n"))
+        except OSError as error:
+            problems.append(f"{error.filename or path}: {error.strerror}")
+    return "; ".join(problems) or None
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
