@@ -13,6 +13,7 @@ from slurmrecover.core.messages import (
     Note,
     Occupant,
     Outcome,
+    Recheck,
     RecoveryAction,
     RepairAction,
     Result,
@@ -52,12 +53,14 @@ class Node:
                 self.under_way[action.recovery.key] = action
             elif isinstance(action, Survey):
                 self.under_way[f"survey {action.incident}"] = action
+            elif isinstance(action, Recheck):
+                self.under_way["recheck"] = action
         return actions
 
     def restart(self):
         self.state = msgspec.json.decode(msgspec.json.encode(self.state), type=NodeState)
         self.under_way.clear()
-        self.feed(Started("n1", self.boot, self.policy, self.gpus))
+        self.feed(Started("n1", self.boot, self.policy, self.gpus, 1e9 + self.now))
 
     def fault(self, *codes, gpu=0):
         for code in codes:
@@ -104,6 +107,6 @@ class Node:
 
 
 def phase_of(action):
-    if isinstance(action, Survey):
+    if isinstance(action, Survey | Recheck):
         return "survey"
     return action.incident.phase if isinstance(action, RepairAction) else action.recovery.phase

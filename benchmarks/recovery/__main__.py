@@ -21,6 +21,8 @@ TUNED = (
     "AuthInfo=socket=/run/munge/socket,cred_expire=5",
     "SchedulerParameters=sched_interval=1,batch_sched_delay=0,sched_min_interval=0",
 )
+# Otherwise a GPU that is drawn twice would rightly be quarantined.
+MANY_FAULTS = {"repair": {"probation": 0}, "budgets": {"resets": 1000}}
 # Each task notes the time and its node before anything else.
 TASK = "echo $(date +%s.%N) $SLURMD_NODENAME $SLURM_STEP_GPUS >> run-${SLURM_RESTART_COUNT:-0}"
 SCRIPT = f"srun sh -c '{TASK}; exec {sys.executable} {Path(__file__).resolve().with_name('task.py')}'"
@@ -90,7 +92,7 @@ def drain_times(sandbox):
 def in_sandbox(measure, slurm_conf, settings, *arguments):
     with (
         tempfile.TemporaryDirectory(prefix="slurmrecover-benchmark-") as folder,
-        Sandbox(Path(folder)).running(Plan(slurm_conf=slurm_conf, settings=settings)) as sandbox,
+        Sandbox(Path(folder)).running(Plan(slurm_conf=slurm_conf, settings=MANY_FAULTS | settings)) as sandbox,
     ):
         return measure(sandbox, *arguments)
 

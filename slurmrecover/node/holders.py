@@ -42,7 +42,7 @@ class Holders:
             raise GpuError("; ".join(problems))
 
     def stopped(self) -> list[str]:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             return self._record.read_text().split()
         return []
 

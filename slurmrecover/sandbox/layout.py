@@ -108,6 +108,8 @@ def _lay_out_node(folder: Path, gpus: list[SimulatedGpu], plan: Plan) -> None:
         "kernel_log": f"{HARDWARE}/kmsg",
         "driver_proc": f"{HARDWARE}/proc",
         "sysfs": f"{HARDWARE}/sys",
+        "devices": f"{HARDWARE}/dev",
+        "page_flags": f"{HARDWARE}/kpageflags",
     }
     # With a syslog file, the daemon's /dev/kmsg is closed, and the kernel's messages go to the file.
     if plan.settings.get("paths", {}).get("syslog"):

@@ -11,13 +11,17 @@ def make_cluster(tmp_path):
     with contextlib.ExitStack() as running:
         made = []
 
-        def make(nodes=3, reset_seconds=0.2, slurm_conf=(), clock_skew=0, mig=0, shards=0, amd=False, **settings):
+        def make(nodes=3, reset_seconds=0.2, slurm_conf=(), **more):
+            """`more` holds fields of the sandbox's plan, and sections of the daemons' config."""
             made.append(Cluster(tmp_path / f"sandbox{len(made)}"))
             # Only to save time: the tests of the default timers are those of DDP and of the demo.
             quick = ("SchedulerParameters=batch_sched_delay=0",) if slurm_conf == () else tuple(slurm_conf or ())
-            return running.enter_context(
-                made[-1].running(Plan(nodes, 4, reset_seconds, quick, settings, clock_skew, mig, shards, amd))
-            )
+            plan = {
+                key: more.pop(key)
+                for key in ("clock_skew", "mig", "shards", "amd", "generation", "holders")
+                if key in more
+            }
+            return running.enter_context(made[-1].running(Plan(nodes, 4, reset_seconds, quick, more, **plan)))
 
         yield make
     for cluster in made:

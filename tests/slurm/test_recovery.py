@@ -48,7 +48,7 @@ def test_tasks_that_ignore_sigterm_do_not_cost_killwait(make_cluster):
 
 def test_priority_niceness_exclusions_and_the_sites_comment_are_given_back(make_cluster):
     cluster = make_cluster(nodes=4)
-    job = cluster.start("--nice=50", "--exclude=n2")
+    job = cluster.start("--nice=50", "--exclude=n2", "--comment=recover=2")
     cluster.output("scontrol", "update", f"JobId={job}", "AdminComment=billing: team 7")
 
     cluster.break_gpu("contained-ecc", node="n1")

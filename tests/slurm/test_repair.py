@@ -114,7 +114,7 @@ def test_a_reset_blocked_by_another_nvml_client_keeps_the_node_out(make_cluster)
     cluster.break_gpu("contained-ecc")
 
     cluster.wait_until_settled()
-    assert "In use by another client" in cluster.drain_reason()
+    assert re.search(r"it is held by python\S* \(pid \d+\)", cluster.drain_reason())
     assert cluster.resets() == [0, 0, 0, 0]
 
 

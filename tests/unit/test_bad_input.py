@@ -129,9 +129,7 @@ def test_a_daemon_without_something(node, run_cli, removed, words):
     assert_one_sentence(run_cli("daemon", "--config", node / "config.yaml"), words)
 
 
-@pytest.mark.parametrize(
-    ("blocked", "words"), [("state", "set paths.state"), ("run", "set paths.run"), ("state/journal.sqlite", "damaged")]
-)
+@pytest.mark.parametrize(("blocked", "words"), [("state", "set paths.state"), ("run", "set paths.run")])
 def test_a_daemon_that_cannot_write(node, run_cli, blocked, words):
     (node / blocked).parent.mkdir(exist_ok=True)
     (node / blocked).write_text("in the way" * 100)

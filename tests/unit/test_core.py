@@ -137,7 +137,7 @@ def test_a_reboot_has_a_lost_gpu_verified_and_the_node_returned():
 def test_holding_the_nodes_ends_when_the_repair_fails():
     node = Node()
     node.fault(48)
-    for subject in (1, 1, 1, 1, "7-0", "7-0", "7-0"):
+    for subject in (1, 1, 1, 1, "7-0", "7-0", "7-0", "7-0"):
         node.finish(subject)
     node.finish("7-0", Outcome.NO_ROOM)
     assert [phase_of(action) for action in node.under_way.values()] == [RepairPhase.RESETTING, RecoveryPhase.HOLDING]
@@ -167,19 +167,38 @@ def trail(fruitless, **more):
         (Policy(needs_opt_in=True), {}, False),
         (Policy(needs_opt_in=True), {"comment": "recover"}, True),
         (Policy(), {"comment": "recover=0"}, False),
-        (Policy(), {"restarts": 5, "admin_comment": trail(4)}, True),
-        (Policy(), {"restarts": 5, "admin_comment": trail(5)}, False),
-        (Policy(), {"restarts": 5, "admin_comment": trail(5, acknowledged=True)}, True),
-        (Policy(), {"restarts": 5, "admin_comment": trail(5), "comment": "recover=9"}, True),
     ],
 )
-def test_consent_and_the_limit_on_restarts(policy, record, restarted):
+def test_consent(policy, record, restarted):
     node = Node(policy, **record)
     node.fault(48)
     node.run()
 
     assert (RecoveryPhase.FENCING in node.phases()) == restarted
     assert node.said("is not restarted") != restarted
+
+
+@pytest.mark.parametrize(
+    ("earlier", "comment", "held"),
+    [
+        ("", "", False),
+        (trail(1), "", True),
+        (trail(4, watched=True), "", False),
+        (trail(5, watched=True), "", True),
+        (trail(4), "recover=signal=USR1", False),
+        (trail(5, watched=True, acknowledged=True), "", False),
+        (trail(6, held=True), "", False),
+        (trail(5), "recover=9", False),
+        (trail(20), "recover=999", True),
+    ],
+)
+def test_a_job_is_held_after_its_restarts_without_progress(earlier, comment, held):
+    node = Node(restarts=5, admin_comment=earlier, comment=comment)
+    node.fault(48)
+    node.run()
+
+    assert RecoveryPhase.REQUEUEING in node.phases()
+    assert (RecoveryPhase.PARKING in node.phases(), RecoveryPhase.RELEASING in node.phases()) == (held, not held)
 
 
 def test_every_table_row_has_a_fallback_and_every_phase_is_reached():

@@ -199,17 +199,18 @@ def test_a_job_that_has_long_outlived_a_contained_error_is_left_alone():
 
 
 @pytest.mark.parametrize("fault", [RULES.named("nvme-dead"), RULES.xid(79, GPUS[0].pci)], ids=["disk", "gpu"])
-@pytest.mark.parametrize(("seconds", "kept"), [(1, True), (100, False)])
-def test_a_prolog_just_after_the_drain_does_not_end_the_incident(fault, seconds, kept):
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_late_prolog_ends_the_incident_only_if_someone_has_resumed_the_node(fault, resumed):
     node = Node()
     node.now += 1000
     node.feed(FaultSeen(replace(fault, at=101.0)))
     node.run()
-    node.now += seconds
+    node.now += 86400
 
     node.add_job(8, {0})
+    node.finish("recheck", Outcome.FOREIGN if resumed else Outcome.DONE)
 
-    assert bool(node.state.incidents) == kept
+    assert bool(node.state.open_repairs()) != resumed
 
 
 @pytest.mark.parametrize("then", ["a graver fault", "a new job meets the same"])

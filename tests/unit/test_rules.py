@@ -84,7 +84,8 @@ def test_every_xid_of_the_catalogue_has_its_action():
     for row in rows:
         diagnosis = RULES.table.xids[int(row["code"])].diagnosis
         restart = {"none"} if row["likely_cause"] == "app" else {"restart-app"}
-        assert diagnosis.remedy.value in actions.get(row["action_bucket"], restart), row
+        expected = {"reset-when-idle"} if row["code"] == "63" else actions.get(row["action_bucket"], restart)
+        assert diagnosis.remedy.value in expected, row
         assert diagnosis.culprit.value == row["likely_cause"].replace("app", "user"), row
     assert len(RULES.table.xids) == 113 and len(rows) in (0, 113)
 
@@ -183,7 +184,10 @@ rules:
 @pytest.mark.parametrize(
     ("rules", "words"),
     [
-        ("xids: {13: {action: explode}}", "line 1: 'rules.xids.13.action': 'explode' is not one of none, restart-app"),
+        (
+            "xids: {13: {action: explode}}",
+            "line 1: 'rules.xids.13.action': 'explode' is not one of none, reset-when-idle",
+        ),
         ("xids: {13: {acton: none}}", "did you mean 'action'?"),
         ("xids: {thirteen: {}}", "'thirteen' is not a whole number"),
         ("xids: {13: {}, 13: {}}", "'rules.xids.13' is given twice"),

@@ -475,7 +475,9 @@ def test_incidents_by_host_and_gpu_with_what_would_have_been_done():
             "would not have reset the GPU, as actions.reset is off",
             ["drain", "requeue"],
         ),
-        ("{mode: act, rules: {xids: {48: {action: none}, 94: {ignore: true}}}}", "Would only have recorded it", []),
+        ("{mode: act, rules: {xids: {48: {action: none}, 94: {ignore: true}}}}", "reset the GPU once it was idle", []),
+        ("{mode: act, rules: {xids: {48: {action: none}, 63: {action: none}, 94: {ignore: true}}}}", "only have", []),
+        ("{mode: act, actions: {reset: false, reboot: true}}", "rebooted the node", ["drain", "requeue"]),
     ],
 )
 def test_the_given_config_decides(tmp_path, settings_text, words, would):
