@@ -38,7 +38,11 @@ def _after_reboot(state: NodeState, now: float) -> Iterator[Action]:
         sentence = f"The node rebooted, so job {each.record.whole} is left to Slurm."
         yield from recovery.enter(state, each, RecoveryPhase.FINISHING, sentence, now)
     # A drain may have taken effect just before the end.
-    kept = [each for each in state.open_repairs() if each.drained_at is not None or repair.is_active(each)]
+    kept = [
+        each
+        for each in state.open_repairs()
+        if each.drained_at is not None or repair.is_active(each) or state.has_drained
+    ]
     state.incidents = {incident.subject: incident for incident in kept}
     for incident in kept:
         incident.faults = tuple(replace(fault, at=0.0, again=0.0) for fault in incident.faults)
@@ -76,9 +80,10 @@ def on_release(state: NodeState, event: Released, now: float) -> Iterator[Action
     for incident in state.open_repairs():
         if repair.is_active(incident):
             continue
-        if incident.drained_at is None:
+        if incident.drained_at is None and not event.is_drained:
             yield from repair.enter(incident, RepairPhase.CLOSED, f"The fault of {incident.place} is forgotten.")
             continue
+        incident.drained_at = now if incident.drained_at is None else incident.drained_at
         state.attempts = tuple(each for each in state.attempts if each.part != incident.part)
         incident.by_hand, incident.rung, incident.reset_at = True, None, now
         incident.verdict = incident.flaw = ""
@@ -108,6 +113,10 @@ def take_up_withheld(state: NodeState) -> Iterator[Action]:
     for incident in state.incidents.values():
         if incident.phase is RepairPhase.WITHHELD:
             yield from repair.enter(incident, incident.withheld_in)
+        elif (
+            incident.phase is RepairPhase.SURVEYING and incident.drained_at is None and incident in state.open_repairs()
+        ):
+            yield from repair.enter(incident, RepairPhase.DRAINING)  # its drain has just been withheld
         if spared and incident.phase not in (RepairPhase.CLOSED, RepairPhase.DRAINING, RepairPhase.SURVEYING):
             incident.surveying = True
             yield Survey(incident.id)

@@ -136,30 +136,35 @@ def _on_job(state: NodeState, event: JobSeen, now: float) -> Iterator[Action]:
 
 
 def _on_job_start(state: NodeState, job: Job) -> Iterator[Action]:
-    for incident in [each for each in state.incidents.values() if _is_over(state, each, job)]:
-        if incident.phase is RepairPhase.CLOSED or incident.drained_at is None:
-            del state.incidents[incident.subject]
-        else:  # without PrologFlags=Alloc, a prolog can run days after a drain
+    for incident in _parked_under(state, job):
+        if incident.phase is RepairPhase.CLOSED:
+            # A recent one may yet explain the failure of another job.
+            if incident.pci is not None and job.since - incident.last_at > state.policy.blame_window:
+                del state.incidents[incident.subject]
+        elif incident.drained_at is not None:  # without PrologFlags=Alloc, a prolog can run days after a drain
             yield Recheck(incident.id)
     if job.attempt and job.is_first_node:
         yield Greet(job.id)
 
 
-def _is_over(state: NodeState, incident: Incident, started: Job) -> bool:
-    """Slurm hands this part out, so its earlier trouble is over, or a person has overruled us."""
-    if incident.surveying or not repair.is_parked(incident):
-        return False
-    if incident.pci is not None and incident.indexes.isdisjoint(started.gpus):
-        return False
-    # A recent one that is closed may yet explain the failure of another job.
-    is_old = incident.pci is not None and started.since - incident.last_at > state.policy.blame_window
-    return is_old or incident.phase is not RepairPhase.CLOSED
+def _forget_what_a_job_has_disproved(state: NodeState, job: Job) -> None:
+    """A repair that was withheld is no longer due once a later job has run on the part to a good end."""
+    for incident in _parked_under(state, job) if job.ending and job.failed_at is None and not job.hit else ():
+        if incident.phase is RepairPhase.WITHHELD and incident.drained_at is None and incident.last_at < job.since:
+            del state.incidents[incident.subject]
+
+
+def _parked_under(state: NodeState, job: Job) -> list[Incident]:
+    parked = (each for each in state.incidents.values() if repair.is_parked(each) and not each.surveying)
+    return [each for each in parked if each.pci is None or not each.indexes.isdisjoint(job.gpus)]
 
 
 def _on_job_end(state: NodeState, event: JobEnded) -> Iterator[Action]:
     job = state.jobs.pop(event.job, None)
     problem = f"Snapshots on {state.node} were not flushed: {event.flush_problem}" if event.flush_problem else ""
     remarks = (problem,) if problem else ()
+    if job:
+        _forget_what_a_job_has_disproved(state, job)
     if job and job.attempt and job.is_first_node and not job.hit:
         yield SeeOff(job.id, job.attempt)
     story, incident = None, None

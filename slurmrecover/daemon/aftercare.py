@@ -66,6 +66,7 @@ class Aftercare:
         await self._slurm.delete_reservation(fence_name(replace(job, restarts=attempt).run))
         if entry.boosted and job.priority == TOP_PRIORITY and job.restarts == attempt + 1:
             await self._slurm.restore_priority(job, entry.nice)
+        job = await self._slurm.job(job_id) or job
         entry = replace(entry, outcome=f"Job {job.whole} restarted.")
         await self._slurm.set_admin_comment(job, with_entry(job.admin_comment, entry))
 

@@ -27,8 +27,13 @@ class Drains:
         self._turn = asyncio.Lock()
 
     async def drain(self, incident: Incident) -> Result:
+        self._context.gate.check("drain")
+        while (result := await self._try_drain(incident)) is None:
+            pass
+        return result
+
+    async def _try_drain(self, incident: Incident) -> Result | None:
         gate = self._context.gate
-        gate.check("drain")
         async with self._turn:
             node, cluster, _ = await asyncio.gather(
                 self._slurm.node(self._node), self._slurm.nodes(), gate.require("drain")
@@ -39,13 +44,16 @@ class Drains:
                 if not node.out_of_service and self._limit(cluster) < sum(each.has_gpus for each in cluster):
                     if not await self._win_ticket(cluster, tickets):
                         return Result(Outcome.OVER_BUDGET, f"the budget of {self._limit(cluster)} drains is spent")
-                    node = await self._slurm.node(self._node)
-                return await self._set_reason(incident, node)
+                return await self._set_reason(incident, node.out_of_service)
             finally:
                 for ticket in tickets:
                     await self._slurm.delete_reservation(ticket)
 
-    async def _set_reason(self, incident: Incident, node: NodeRecord) -> Result:
+    async def _set_reason(self, incident: Incident, was_out: bool) -> Result | None:
+        # Slurm cannot compare and set, so nothing may come between this look and the change.
+        node = await self._slurm.node(self._node)
+        if was_out and not node.out_of_service:
+            return None  # someone has just resumed it, so it needs a ticket after all
         if node.out_of_service and not node.ours:
             return Result(Outcome.FOREIGN)
         if node.ours and incident.phase is RepairPhase.DRAINING:

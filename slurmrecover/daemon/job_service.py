@@ -15,7 +15,6 @@ from slurmrecover.daemon.occupants import Occupants
 from slurmrecover.daemon.sources import Sources
 from slurmrecover.daemon.waiting import now
 from slurmrecover.errors import SlurmRecoverError
-from slurmrecover.node.processes import is_running
 from slurmrecover.slurm.protocol import SlurmError
 
 _DECISION_SECONDS = 60.0
@@ -67,9 +66,9 @@ class JobService:
         flushed = await self._keepers.finish(job_id, job.suspect_since if job else None)
         self._executor.dispatch(JobEnded(job_id, flushed.step, flushed.problem))
 
-    async def catch_up_with_jobs(self) -> None:
+    async def catch_up_with_jobs(self, runs_jobs: bool) -> None:
         """Those whose prolog or epilog ran while no daemon did."""
-        if (known := dict(self._executor.state.jobs)) or is_running("slurmstepd"):
+        if (known := dict(self._executor.state.jobs)) or runs_jobs:
             with contextlib.suppress(SlurmError):
                 present = {occupant.record.id: occupant.record for occupant in await self._occupants.find()}
                 for job in known.values():

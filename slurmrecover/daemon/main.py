@@ -31,6 +31,7 @@ from slurmrecover.daemon.reloader import Reloader
 from slurmrecover.daemon.sources import Sources
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.node.inventory import boot_id, list_gpus
+from slurmrecover.node.processes import is_running
 from slurmrecover.rules.book import Rulebook
 from slurmrecover.slurm import gres
 from slurmrecover.slurm.commands import SlurmCommands
@@ -106,7 +107,10 @@ async def _serve(path: Path | None) -> None:
     watching = [*sources.start(executor.cursor, executor.dispatch), *listener.run()]
     watchers = [asyncio.create_task(each) for each in (*watching, executor.gate.watch_pause(executor.changed))]
     told = asyncio.create_task(_until_told_to_stop(reload))
-    chores = [asyncio.create_task(each) for each in (jobs.catch_up_with_jobs(), _restore_holders(host, executor))]
+    chores = [
+        asyncio.create_task(each)
+        for each in (jobs.catch_up_with_jobs(is_running("slurmstepd")), _restore_holders(host, executor))
+    ]
     structlog.get_logger().info("Watching", node=node, gpus=len(gpus), mode=executor.gate.mode.value)
     # A watcher ends only by a bug, and a restart is better than a daemon that is blind without knowing it.
     ended, _ = await asyncio.wait([told, *watchers], return_when=asyncio.FIRST_COMPLETED)

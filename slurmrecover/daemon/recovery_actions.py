@@ -194,6 +194,8 @@ class RecoveryActions:
         job = await self._look(action.recovery)
         if job is None or not job.queued:
             return Result(Outcome.FAILED, "it runs again.") if job and job.running else Result(Outcome.GONE)
+        if (excluded := _owners_exclusions(action.recovery)) != list(action.recovery.allocation.excluded):
+            await self._slurm.set_excluded(action.recovery.record, excluded)
         if job.priority > 0:  # 0 is someone's hold, which its owner may not be meant to lift
             await self._slurm.hold(job)
         return Result(Outcome.DONE)
@@ -222,10 +224,10 @@ class RecoveryActions:
         async with self._slurm.nudge(recovery.record.partition) if nudges else contextlib.nullcontext():
             await asyncio.sleep(revoked + _CREDENTIAL_SECONDS - now())
             job = await self._look(recovery)
+            if job and _has_moved_on(recovery, job):
+                return Result(Outcome.ALREADY)
             if job is None or not (job.queued or job.running):
                 return Result(Outcome.GONE)
-            if _has_moved_on(recovery, job):
-                return Result(Outcome.ALREADY)
             if not job.running:
                 excluded = _owners_exclusions(recovery) + ([recovery.node] if recovery.exclude_node else [])
                 await self._slurm.make_eligible(
@@ -262,8 +264,11 @@ class RecoveryActions:
             await self._require(recovery)
         if (job := await self._look(recovery)) is None:
             return Result(Outcome.GONE)
-        if job.priority == TOP_PRIORITY and recovery.boosted:
+        later = entry_for(job.admin_comment, story.attempt + 1)
+        is_passed_on = later is not None and later.boosted and not later.outcome
+        if job.priority == TOP_PRIORITY and recovery.boosted and not is_passed_on:
             await self._slurm.restore_priority(job, recovery.nice)
+            job = await self._look(recovery) or job  # the comment is rewritten whole, so from a fresh look
         is_news = entry_for(job.admin_comment, story.attempt) is None
         await self._slurm.set_admin_comment(job, with_entry(job.admin_comment, story))
         if is_news and _fate(recovery, job) is Fate.RUNNING:
@@ -303,7 +308,7 @@ class RecoveryActions:
         self, recovery: Recovery, seconds: float, longest: float = 15.0
     ) -> AsyncIterator[JobRecord | None]:
         """The job's record, again and again, for as long as this phase may last. Keeps the fence up."""
-        renewed = recovery.entered[Phase.FENCING]
+        renewed = recovery.entered.get(Phase.FENCING, 0.0)
         async for _ in looks(recovery.entered[recovery.phase] + seconds, self._context.changed, longest):
             if recovery.fenced and now() - renewed > _RENEW_SECONDS:
                 await self._slurm.extend_reservation(fence_name(recovery.key), _LEASE_MINUTES)

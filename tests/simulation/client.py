@@ -1,0 +1,235 @@
+"""One daemon's way to the controller. Calls take time, can be lost, and are judged as they take effect."""
+
+import asyncio
+import functools
+
+from slurmrecover.core.budget import NodeSummary
+from slurmrecover.core.jobs import TOP_PRIORITY, Capacity, NodeRecord, OutputFiles, Resources
+from slurmrecover.slurm.protocol import SlurmError, SlurmUnavailableError
+
+from .controller import PRIORITY
+
+
+def call(effect):
+    """The request can arrive after its sender has died, and the reply can be lost."""
+
+    @functools.wraps(effect)
+    async def send(self, *arguments, **more):
+        world, reply = self.world, self.world.loop.create_future()
+
+        def answer(settle, value):
+            if not reply.done():
+                settle(value)
+
+        def arrive():
+            try:
+                if not self.controller.up:
+                    raise SlurmUnavailableError("the controller is down.")
+                outcome = reply.set_result, effect(self, *arguments, **more)
+                if world.chance.random() < world.lost_replies:
+                    raise SlurmUnavailableError("the reply was lost.")
+            except SlurmError as error:
+                outcome = reply.set_exception, error
+            world.loop.call_later(world.latency(), answer, *outcome)
+
+        self.daemon.must_live()
+        world.loop.call_later(world.latency(), arrive)
+        result = await reply
+        self.daemon.must_live()
+        return result
+
+    return send
+
+
+def change(effect):
+    @call
+    @functools.wraps(effect)
+    def logged(self, *arguments, **more):
+        shown = [getattr(each, "id", each) for each in arguments]
+        self.world.log(f"{self.name}: {effect.__name__} {str(shown)[:110]}")
+        self.world.require(self.world.mode == "act", "observe", f"{effect.__name__} in observe mode")
+        result = effect(self, *arguments, **more)
+        self.controller.changed()
+        self.world.maybe_crash_after(self.daemon)
+        return result
+
+    return logged
+
+
+class Client:
+    def __init__(self, daemon):
+        self.daemon, self.world, self.name = daemon, daemon.world, daemon.machine.name
+        self.controller = self.world.controller
+        self._saw_node_at = -1.0
+
+    def _touch_node(self):
+        """Slurm cannot compare and set. So an admin who acts between our look and our very next call is overruled."""
+        node, world = self.controller.nodes[self.name], self.world
+        is_next_call = world.loop.time() - self._saw_node_at <= 4 * world.longest_latency
+        is_race = is_next_call and node.changed_by_admin_at > self._saw_node_at
+        if node.out and not node.ours:
+            world.counts["admin's drains that came between a look and its call"] += is_race
+            world.require(is_race, "foreign drain", f"{self.name} changed the drain {node.reason!r}")
+        return node, is_race
+
+    @call
+    def node(self, name):
+        node, self._saw_node_at = self.controller.nodes[name], self.world.loop.time()
+        return NodeRecord(node.out, node.reason, ("gpu",), node.rebooting)
+
+    @call
+    def nodes(self):
+        return [NodeSummary(node.name, True, node.out, node.reason) for node in self.controller.nodes.values()]
+
+    @change
+    def drain(self, name, reason):
+        node, is_race = self._touch_node()
+        was_ours, node.drained, node.reason = node.ours, True, reason
+        self.world.counts["drains"] += not was_ours
+        self.world.excused_drains |= {name} if is_race and not was_ours else set()
+        ours = {each.name for each in self.controller.nodes.values() if each.ours}
+        is_within = len(ours - self.world.excused_drains) <= self.world.config.budgets.drains
+        self.world.require(is_within, "budget", f"{sorted(ours)} are drained")
+
+    @change
+    def resume(self, name):
+        node, _ = self._touch_node()
+        self.daemon.machine.judge_return(self._saw_node_at)
+        self.controller.resume(node)
+
+    @change
+    def set_down(self, name, reason):
+        node, is_race = self._touch_node()
+        running = [job.id for job in self.controller.jobs_on(name) if job.state == "RUNNING"]
+        self.world.require(is_race or not running, "harm", f"setting {name} down killed {running}")
+        self.world.counts["nodes set down"] += 1
+        self.controller.set_down(node, reason)
+
+    @change
+    def reboot(self, name):
+        node, _ = self._touch_node()
+        node.rebooting, node.reason = True, node.reason or "reboot requested"
+
+    @change
+    def cancel_reboot(self, name):
+        node = self.controller.nodes[name]
+        node.rebooting &= node.reboot_issued
+
+    @call
+    def capacity(self, partition):
+        controller = self.controller
+        reserved = {node for nodes in controller.reservations().values() for node in nodes}
+        free = {name: Resources(8, 0, {"": len(controller.free_gpus(name))}) for name in controller.nodes}
+        return [
+            Capacity(name, not node.out, name in reserved, not controller.jobs_on(name), free[name], frozenset())
+            for name, node in controller.nodes.items()
+        ]
+
+    @call
+    def job(self, name):
+        return self.controller.jobs[int(name)].record()
+
+    @call
+    def jobs_on(self, node):
+        return [job.record() for job in self.controller.jobs_on(node)]
+
+    @call
+    def allocation(self, record, node):
+        job = self.controller.jobs[record.id]
+        return job.allocation(node) if node in job.holding else None
+
+    @call
+    def steps(self, record):
+        job = self.controller.jobs[record.id]
+        return (f"{job.id}.0",) if job.step_alive else ()
+
+    @call
+    def output_files(self, record):
+        return OutputFiles(record.uid, ())
+
+    async def local_pids(self, record, node, step=""):
+        return [1] if step else []
+
+    @change
+    def signal(self, record, name, batch_shell, receipt):
+        if receipt not in self.daemon.machine.receipts:
+            self.daemon.machine.receipts.add(receipt)
+            job = self.controller.jobs[record.id]
+            self.world.loop.call_later(self.world.chance.uniform(0, 40), self.controller.step_dies, job, job.run)
+
+    @change
+    def tell(self, record, text):
+        pass
+
+    @change
+    def kill_steps(self, steps):
+        for job in (self.controller.jobs[int(step.partition(".")[0])] for step in steps):
+            if job.step_alive:
+                self.daemon.machine.judge_stop(job)
+                self.controller.step_dies(job, job.run)
+
+    @change
+    def requeue(self, record, only_if_running):
+        job = self.controller.jobs[record.id]
+        if job.state == "PENDING" or (only_if_running and job.state != "RUNNING"):
+            return
+        self.world.require(job.requeueable, "consent", f"asked to requeue job {job.id}, which forbids it")
+        self.world.require(not job.cancelled, "cancel", f"{self.name} revived job {job.id}")
+        self.daemon.machine.judge_stop(job)
+        self.world.judge_restart(job)
+        self.controller.requeue(job)
+
+    @change
+    def hold(self, record):
+        self.world.counts["jobs held"] += 1
+        self.controller.jobs[record.id].priority = 0
+
+    @change
+    def set_admin_comment(self, record, text):
+        if (job := self.controller.jobs[record.id]).state in ("PENDING", "RUNNING"):
+            job.admin_comment = text
+
+    @change
+    def make_eligible(self, record, excluded, boost, admin_comment):
+        job = self.controller.jobs[record.id]
+        if job.state != "PENDING":
+            raise SlurmError("the job is no longer pending.")
+        job.eligible_at, job.admin_comment = 0.0, admin_comment
+        job.excluded = job.excluded if excluded is None else tuple(excluded)
+        job.priority = TOP_PRIORITY if boost else job.priority
+
+    @call
+    def excluded(self, record):
+        return list(self.controller.jobs[record.id].excluded)
+
+    @change
+    def set_excluded(self, record, excluded):
+        if (job := self.controller.jobs[record.id]).state == "PENDING":
+            job.excluded = tuple(excluded)
+
+    @change
+    def restore_priority(self, record, nice):
+        self.controller.jobs[record.id].priority = PRIORITY
+
+    @call
+    def reservations(self):
+        return self.controller.reservations()
+
+    @change
+    def reserve(self, name, nodes, minutes):
+        if is_new := name not in self.controller.reservations():
+            self.controller.reserve(name, nodes, 60 * minutes)
+        return is_new
+
+    @change
+    def extend_reservation(self, name, minutes):
+        if (nodes := self.controller.reservations().get(name)) is not None:
+            self.controller.reserve(name, nodes, 60 * minutes)
+
+    @change
+    def delete_reservation(self, name):
+        self.controller.unreserve(name)
+
+
+class DeadError(asyncio.CancelledError):
+    """A killed daemon's tasks get no further, not even through their clean-up."""

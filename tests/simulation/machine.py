@@ -1,0 +1,338 @@
+"""One node: its GPUs, the hooks of its jobs, and the daemon that runs on it."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import msgspec
+from msgspec.structs import replace
+
+from slurmrecover import wire
+from slurmrecover.config import Rules, Settings
+from slurmrecover.core.faults import Gpu
+from slurmrecover.core.messages import FaultSeen, JobPolled, Outcome, Result, Started
+from slurmrecover.core.readings import Reading
+from slurmrecover.core.state import NodeState, Poller
+from slurmrecover.daemon.executor import Executor
+from slurmrecover.daemon.job_service import JobService
+from slurmrecover.daemon.journal import Cursor
+from slurmrecover.daemon.occupants import Occupants
+from slurmrecover.keeper.protocol import Reply
+from slurmrecover.node.nvml import GpuError, GpuHeldError
+from slurmrecover.rules.book import Rulebook
+
+from .client import Client, DeadError
+from .controller import EPOCH, GPUS
+
+RULES = Rulebook(Rules())
+WELL, RESET, RELOAD, REBOOT, REPLACE = range(5)
+# Each fault's Xids, what it needs at least, and whether the GPU's processes die of it.
+FAULTS = {
+    "contained": ((48, 63, 94), RESET, True),
+    "uncontained": ((48, 63, 95), RESET, True),
+    "unmappable": ((48, 64, 94), REPLACE, True),
+    "hang": ((119,), RESET, False),
+    "lost": ((79,), REBOOT, True),
+    "remap": ((63,), WELL, False),
+    "process": ((94,), WELL, True),
+    "bug": ((13, 43), WELL, False),
+}
+
+
+@dataclass
+class Card:
+    gpu: Gpu
+    needs: int = WELL
+    told_at: float | None = None  # when the daemon heard of that
+    faulted_at: float = 0.0
+    overruled: bool = False
+    remap_pending: bool = False
+    resets: int = 0
+
+    def undergo(self, remedy):
+        self.remap_pending = False
+        if remedy >= self.needs:
+            self.needs, self.told_at, self.overruled = WELL, None, False
+
+
+class Machine:
+    def __init__(self, world, name):
+        self.world, self.loop, self.name = world, world.loop, name
+        self.cards = [Card(Gpu(f"0000:0{n}:00", f"GPU-{name}-{n}", n, "", n)) for n in range(GPUS)]
+        self.saved, self.boots, self.reboots = NodeState(), 0, 0
+        self.powered, self.daemon, self.port_is_up = True, None, True
+        self.backlog, self.receipts, self.in_reset = [], set(), set()
+        self.processes = {}  # by job and run, their GPUs
+        self.exposed = set()  # the runs that were here during a fault or its repair
+        self.has_faulted = False
+        self.start_daemon()
+
+    def start_daemon(self):
+        if self.powered and self.daemon is None:
+            self.daemon = Daemon(self)
+            self.daemon.start()
+            self._read_log()
+
+    def kill_daemon(self, seconds):
+        if daemon := self.daemon:
+            self.world.log(f"{self.name}: the daemon is killed")
+            self.world.counts["daemons killed"] += 1
+            self.daemon = None
+            daemon.die()
+            self.loop.call_later(seconds, self.start_daemon)
+
+    def reboot(self, asked_for, seconds=60):
+        if not self.powered:
+            return
+        self.world.log(f"{self.name} goes down")
+        self.reboots += asked_for
+        self.world.counts["reboots"] += asked_for
+        self.world.require(self.reboots <= self.world.config.budgets.reboots, "budget", f"{self.name} rebooted again")
+        self.powered, self.processes, self.backlog, self.receipts = False, {}, [], set()
+        self.kill_daemon(0)
+        self.loop.call_later(seconds, self._boot)
+
+    def _boot(self):
+        self.powered, self.port_is_up, self.boots = True, True, self.boots + 1
+        for card in self.cards:
+            card.undergo(REBOOT)
+        self.start_daemon()
+        self._register()
+
+    def _register(self):
+        controller, node = self.world.controller, self.world.controller.nodes[self.name]
+        if not controller.up:
+            self.loop.call_later(5, self._register)
+        elif node.reboot_issued:
+            node.rebooting = node.reboot_issued = node.down = False
+            controller.changed()
+        else:
+            node.changed_by_admin_at = self.loop.time()
+            controller.set_down(node, node.reason or "Node unexpectedly rebooted")
+
+    def suffer(self, name, index, needs):
+        if not self.powered or index in self.in_reset:
+            return
+        card, (codes, least, kills) = self.cards[index], FAULTS[name]
+        self.world.log(f"{self.name}: {name} on GPU {index}, which needs {least and max(least, needs)}")
+        self.world.counts["faults"] += 1
+        card.needs = max(card.needs, least and max(least, needs))
+        card.faulted_at = self.loop.time() if least or kills else card.faulted_at
+        card.remap_pending |= 63 in codes
+        for job in self.world.controller.jobs_on(self.name):
+            if index in job.holding[self.name] and job.state == "RUNNING":
+                self.exposed |= {(job.id, job.run)} if least or kills else set()
+                if kills:
+                    self.loop.call_later(
+                        self.world.chance.choice([0, 0.1, 8]), self.world.controller.step_dies, job, job.run
+                    )
+        for code in codes:
+            self._log(RULES.xid(code, card.gpu.pci), card if least else None)
+
+    def lose_port(self, seconds):
+        if self.powered and self.port_is_up:
+            self.world.log(f"{self.name}: its port is lost")
+            self.port_is_up = False
+            self.exposed |= {(job.id, job.run) for job in self.world.controller.jobs_on(self.name)}
+            self.loop.call_later(seconds, setattr, self, "port_is_up", True)
+            self._log(RULES.named("port-lost", part="mlx5_0/1"), None)
+
+    def _log(self, fault, card):
+        self.has_faulted = True
+        self.backlog.append((replace(fault, at=self.loop.time(), wall=EPOCH + self.loop.time()), card))
+        self._read_log()
+
+    def _read_log(self):
+        while self.daemon and self.backlog:
+            fault, card = self.backlog.pop(0)
+            if card and card.needs and card.told_at is None:
+                card.told_at = self.loop.time()
+            self.daemon.executor.dispatch(FaultSeen(fault))
+
+    def overrule(self):
+        """An admin has put the node back, and answers for what is wrong with it."""
+        for card in self.cards:
+            card.overruled = card.needs != WELL
+
+    def judge_return(self, looked_at):
+        known = (card for card in self.cards if card.told_at is not None and card.told_at < looked_at)
+        bad = [card.gpu.index for card in known if not card.overruled]
+        self.world.require(not bad, "bad return", f"{self.name} was resumed with GPU {bad} still at fault")
+
+    def judge_stop(self, job):
+        # A job that can save may be moved for a repair. One that fails soon after a fault is taken to have died of it.
+        may_go = self.name in job.nodes and (job.checkpoints or job.step_failed) and self.has_faulted
+        is_due = (job.id, job.run) in self.exposed or may_go
+        self.world.require(
+            is_due, "once a run", f"{self.name} stopped run {job.run} of job {job.id}, which no fault hit"
+        )
+
+    def launch(self, job):
+        gpus = self.processes[job.id, job.run] = job.holding[self.name]
+        if any(self.loop.time() - self.cards[index].faulted_at < 1 for index in gpus):
+            self.exposed.add((job.id, job.run))  # Slurm gives start times in whole seconds
+        self.world.require(not gpus & self.in_reset, "reset", f"job {job.id} started on a GPU in mid-reset")
+        if self.daemon:
+            self.daemon.jobs.prolog(wire.Prolog(job.id, 1000, gpus, job.run, self.name == job.nodes[0]))
+        if job.checkpoints:
+            self.loop.call_later(2, self._snapshot, job, job.run)
+
+    def _snapshot(self, job, run):
+        if self.daemon and job.run == run and job.step_alive:
+            self.daemon.executor.dispatch(JobPolled(job.id, Poller.CHECKPOINTER))
+
+    def terminate(self, job):
+        self.world.spawn(self._end(job, job.run, job.holding[self.name], job.step_failed, self.boots))
+
+    async def _end(self, job, run, gpus, failed, boots):
+        is_stuck = any(self.cards[index].needs for index in gpus) and self.world.chance.random() < self.world.stuck
+        await asyncio.sleep(400 if is_stuck else self.world.chance.choice([0.01, 0.3]))
+        self.processes.pop((job.id, run), None)
+        for card in () if failed else (self.cards[index] for index in gpus):
+            card.overruled |= card.needs != WELL and card.faulted_at < job.started_at  # a later job has done well on it
+        for _ in range(20):  # as the hook waits for a daemon that has crashed
+            if not self.powered or boots != self.boots:
+                return
+            if daemon := self.daemon:
+                waiting = daemon.spawn(daemon.jobs.epilog(wire.Epilog(job.id, 1000, gpus, job.width, failed)))
+                await asyncio.wait([waiting])
+                if not waiting.cancelled():
+                    break
+            elif not failed:
+                break
+            await asyncio.sleep(0.5)
+        self.world.controller.leave(job, run, self.name)
+
+
+class Daemon:
+    """The real executor and job service. This is also their host, journal and keepers."""
+
+    def __init__(self, machine):
+        self.machine, self.world = machine, machine.world
+        self.saved_state = msgspec.json.decode(msgspec.json.encode(machine.saved), type=NodeState)
+        self.saved_cursor, self._tasks, self._turn = Cursor(), set(), asyncio.Lock()
+        settings, slurm = Settings(self.world.config), Client(self)
+        self.executor = Executor(settings, machine.name, self, slurm, self)
+        sources = SimpleNamespace(catch_up=self.must_live)
+        self.jobs = JobService(settings, self.executor, sources, self, Occupants(slurm, machine.name))
+
+    def start(self):
+        machine, executor = self.machine, self.executor
+        gpus, wall = tuple(card.gpu for card in machine.cards), EPOCH + machine.loop.time()
+        executor.dispatch(Started(machine.name, str(machine.boots), self.world.config.policy, gpus, wall))
+        self.spawn(executor.gate.watch_pause(executor.changed))
+        self.spawn(self.jobs.catch_up_with_jobs(bool(machine.processes)))
+
+    def spawn(self, work):
+        self._tasks.add(task := self.world.spawn(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def die(self):
+        for task in self._tasks:
+            task.cancel()
+        self.machine.in_reset = set()
+        self.world.spawn(self.executor.stop())
+
+    def must_live(self):
+        if self.machine.daemon is not self:
+            raise DeadError
+
+    def record(self, state, cursor, notes):
+        if self.machine.daemon is self:
+            self.machine.saved = state
+            for note in notes:
+                self.world.log(f'{self.machine.name}: "{note.text}"')
+                self.world.require("internal error" not in note.text, "crash", note.text)
+
+    def record_intent(self, subject, phase):
+        self.world.phases.add(phase)
+
+    def record_result(self, intent, outcome, detail):
+        self.world.require("internal error" not in detail, "crash", detail)
+
+    def sync(self):
+        return True
+
+    async def _take(self, seconds):
+        self.must_live()
+        await asyncio.sleep(seconds)
+        self.must_live()
+
+    async def finish(self, job, since):
+        await self._take(self.world.chance.choice([0.01, 0.01, 20]))
+        return Reply()
+
+    flush = finish
+
+    async def poison(self, job, since):
+        return Result(Outcome.DONE)
+
+    async def read(self, gpu):
+        await self._take(0.01)
+        card = self.machine.cards[gpu.index]
+        failed, advice = card.needs == REPLACE, int(card.needs != WELL)
+        return Reading(0, card.remap_pending, failed, uncorrected_errors=0, recovery_action=advice)
+
+    def last_reading(self, gpu):
+        return None
+
+    def reset_peers(self, gpu):
+        return tuple(card.gpu.pci for card in self.machine.cards if card.gpu != gpu) if self.world.paired else ()
+
+    @contextlib.asynccontextmanager
+    async def undisturbed(self):
+        async with self._turn:
+            yield
+
+    async def reset(self, gpus, receipt):
+        return await self._repair(gpus, receipt, RESET)
+
+    async def reload_driver(self, gpus, receipt):
+        return await self._repair(gpus, receipt, RELOAD)
+
+    async def _repair(self, gpus, receipt, remedy):
+        machine, world, indexes = self.machine, self.world, {gpu.index for gpu in gpus}
+        self.must_live()
+        if receipt in machine.receipts:
+            return False
+        world.log(f"{machine.name}: remedy {remedy} on {indexes}")
+        world.require(world.mode == "act", "observe", "a reset in observe mode")
+        self._require_unallocated(indexes)
+        if any(indexes & held for held in machine.processes.values()):  # of a job that Slurm has given up on
+            raise GpuHeldError("it is held by a process")
+        machine.in_reset = indexes
+        await self._take(world.chance.choice([2, 90]))
+        machine.in_reset = set()
+        if world.chance.random() < 0.05:
+            raise GpuError("the reset failed")
+        machine.receipts.add(receipt)
+        world.counts["resets" if remedy == RESET else "reloads"] += 1
+        for index in indexes:
+            card = machine.cards[index]
+            card.resets += remedy == RESET and not world.paired
+            world.require(card.resets <= world.config.budgets.resets, "budget", f"{card.gpu.uuid} was reset again")
+            card.undergo(remedy)
+        world.maybe_crash_after(self)
+        await self._take(0.01)
+        return True
+
+    def _require_unallocated(self, indexes):
+        name = self.machine.name
+        holders = [job.id for job in self.world.controller.jobs_on(name) if indexes & job.holding[name]]
+        self.world.require(not holders, "reset", f"{name} worked on GPUs {indexes} under {holders}")
+
+    async def run_check(self, gpus):
+        self._require_unallocated({gpu.index for gpu in gpus})
+        await self._take(30)
+
+    async def restore_holders(self):
+        pass
+
+    async def await_links(self, ports):
+        while not self.machine.port_is_up:
+            await self._take(10)
+
+    async def handle_output(self, deed, files, run, notice):
+        await self._take(0.03)

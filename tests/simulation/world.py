@@ -1,0 +1,250 @@
+"""One random schedule of faults, crashes, delays and admin actions, and what must hold through it."""
+
+import asyncio
+import random
+from collections import Counter
+
+import msgspec
+
+from slurmrecover.config import Config
+from slurmrecover.core.jobs import TOP_PRIORITY
+from slurmrecover.core.messages import PauseSet, Released
+from slurmrecover.core.state import RepairPhase
+from slurmrecover.slurm.protocol import PAUSE
+
+from .clock import VirtualLoop
+from .controller import GPUS, PRIORITY, Controller, Job
+from .machine import FAULTS, REBOOT, RELOAD, RESET, WELL, Machine
+
+_PATIENCE = 4 * 3600
+
+
+class World:
+    def __init__(self, seed):
+        self.chance = chance = random.Random(seed)
+        self.loop = VirtualLoop()
+        self.story, self.broken, self.counts, self.phases = [], [], Counter(), set()
+        self.excused_drains, self._restarts, self._tasks = set(), Counter(), set()
+        # In a calm schedule there are only faults, so no job may be lost either.
+        self.calm = chance.random() < 0.2
+        self.longest_latency = chance.choice([0.01, 0.01, 0.1] + [2] * (not self.calm))
+        self.lost_replies = 0 if self.calm else chance.choice([0, 0, 0.02])
+        self.crashes = 0 if self.calm else chance.choice([0, 0, 0.03, 0.15])
+        self.stuck = 0 if self.calm else chance.choice([0, 0, 0.3])
+        self.paired = chance.random() < 0.2
+        self.mode = "observe" if chance.random() < 0.03 else "act"
+        self.config = msgspec.convert(self._settings(), Config)
+
+    def _settings(self):
+        coin, choice = (lambda: self.chance.random() < 0.5), self.chance.choice
+        return {
+            "mode": self.mode,
+            "actions": {"reload": coin(), "reboot": coin()},
+            "budgets": {"drains": choice([1, 2, 9]), "resets": choice([1, 3]), "reboots": choice([1, 2])},
+            "repair": {"probation": choice([0, 86400]), "check": choice([None, None, "/check"])},
+            "jobs": {"boost": choice([True, True, False]), "hold_limit": 100, "start_timeout": 100},
+        }
+
+    def run(self):
+        self.loop.set_exception_handler(lambda _, error: self.require(False, "crash", repr(error)))
+        try:
+            self.loop.run_until_complete(self._live())
+        finally:
+            self.loop.close()
+        return self
+
+    def log(self, text):
+        self.story.append((self.loop.time(), text))
+
+    def require(self, holds, rule, text):
+        if not holds:
+            self.log(f"BROKEN, {rule}: {text}")
+            self.broken.append(f"{rule}: {text}")
+
+    def spawn(self, work):
+        self._tasks.add(task := self.loop.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def latency(self):
+        return self.longest_latency * self.chance.random() ** 2
+
+    def maybe_crash_after(self, daemon):
+        if daemon.machine.daemon is daemon and self.chance.random() < self.crashes:
+            daemon.machine.kill_daemon(self.chance.choice([1, 1, 30]))
+
+    def judge_restart(self, job):
+        self.counts["requeues"] += 1
+        self._restarts[job.id] += not job.checkpoints
+        # One more than its limit, since it is requeued to be held.
+        limit = 1 + (self.config.jobs.restarts if "signal" in job.comment else self.config.jobs.blind_restarts)
+        self.require(not self.calm or self._restarts[job.id] <= limit, "budget", f"job {job.id} was restarted again")
+
+    async def _live(self):
+        names = [f"n{number}" for number in range(1, self.chance.randint(2, 4) + 1)]
+        self.controller = Controller(self, names)
+        self.machines = {}
+        self.machines.update((name, Machine(self, name)) for name in names)
+        for _ in range(self.chance.randint(1, 4)):
+            self._submit()
+        await asyncio.sleep(6)
+        moves = [self._fault] * 6 + [self._fault_everywhere, self._lose_port, self._submit]
+        if not self.calm:
+            moves += [self._cancel, self._kill, self._kill, self._power_cut, self._outage, self._pause, self._hold]
+            moves += [self._drain, self._resume, self._release, self._owner_requeues]
+        self._fault()
+        for _ in range(self.chance.randint(2, 14)):
+            await asyncio.sleep(self.chance.choice([0.003, 0.03, 0.3, 3, 30, 100]) * self.chance.random())
+            self.chance.choice(moves)()
+        await self._settle()
+        for machine in self.machines.values():
+            machine.powered = False
+            machine.kill_daemon(0)
+        self.counts["daemons killed"] -= len(self.machines)
+        while others := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in others:
+                task.cancel()
+            await asyncio.wait(others, timeout=1)
+
+    def _machine(self):
+        return self.chance.choice(list(self.machines.values()))
+
+    def _job(self):
+        return self.chance.choice(list(self.controller.jobs.values()))
+
+    def _submit(self):
+        chance, number = self.chance, len(self.controller.jobs) + 1
+        shape = chance.choice([1, 1, 2]), chance.randint(1, GPUS), chance.choice([40, 250])
+        comment = chance.choice(["", "", "recover=signal=USR1"])
+        habits = chance.random() < 0.9, comment, chance.random() < 0.4, chance.random() < 0.2
+        self.controller.jobs[number] = Job(number, *shape, *habits)
+        self.controller.changed()
+
+    def _fault(self, machine=None, name=None):
+        name, needs = (
+            name or self.chance.choice(list(FAULTS)),
+            self.chance.choice([RESET, RESET, RESET, RELOAD, REBOOT]),
+        )
+        (machine or self._machine()).suffer(name, self.chance.randrange(GPUS), needs)
+
+    def _fault_everywhere(self):
+        name = self.chance.choice(list(FAULTS))
+        for machine in self.machines.values():
+            self._fault(machine, name)
+
+    def _lose_port(self):
+        self._machine().lose_port(self.chance.choice([20, 200]))
+
+    def _kill(self):
+        self._machine().kill_daemon(self.chance.choice([1, 1, 30, 200]))
+
+    def _power_cut(self):
+        self._machine().reboot(asked_for=False, seconds=self.chance.choice([60, 500]))
+
+    def _outage(self):
+        if self.controller.up:
+            self.log("the controller goes down")
+            self.controller.up = False
+            self.loop.call_later(self.chance.choice([1, 20, 700]), self._controller_returns)
+
+    def _controller_returns(self):
+        self.controller.up = True
+        self.controller.changed()
+
+    def _pause(self):
+        machine, seconds = self._machine(), self.chance.choice([5, 100])
+        self.log("a pause begins")
+        if self.chance.random() < 0.5:
+            self.controller.reserve(PAUSE, (), seconds)
+        elif machine.daemon:
+            machine.daemon.executor.dispatch(PauseSet(True))
+            self.loop.call_later(seconds, lambda: machine.daemon and machine.daemon.executor.dispatch(PauseSet(False)))
+
+    def _cancel(self):
+        if self.controller.up:
+            self.log(f"job {(job := self._job()).id} is cancelled by its owner")
+            self.counts["cancels"] += 1
+            self.controller.cancel(job)
+
+    def _owner_requeues(self):
+        if self.controller.up and (job := self._job()).state == "RUNNING" and job.requeueable:
+            self.log(f"job {job.id} requeues itself")
+            self.controller.requeue(job)
+
+    def _hold(self):
+        if self.controller.up:
+            self._job().priority = 0
+
+    def _drain(self):
+        if self.controller.up:
+            node = self.controller.nodes[self._machine().name]
+            self.log(f"an admin drains {node.name}")
+            node.drained, node.reason, node.changed_by_admin_at = True, "new fans", self.loop.time()
+
+    def _resume(self, machine=None):
+        machine = machine or self._machine()
+        if self.controller.up and machine.powered:
+            self.log(f"an admin resumes {machine.name}")
+            self.controller.resume(node := self.controller.nodes[machine.name])
+            node.changed_by_admin_at = self.loop.time()
+            machine.overrule()
+
+    def _release(self, machine=None):
+        machine = machine or self._machine()
+        if machine.daemon and self.controller.up:
+            machine.daemon.executor.dispatch(Released(self.controller.nodes[machine.name].ours))
+            for card in machine.cards:
+                card.resets = 0
+            machine.reboots = 0
+
+    async def _settle(self):
+        """The trouble stops, and people do only what is theirs to do. Then all must come to rest."""
+        self.crashes = self.lost_replies = 0
+        deadline = self.loop.time() + _PATIENCE
+        while (unfinished := self._unfinished()) and self.loop.time() < deadline and not self.broken:
+            await asyncio.sleep(60)
+            self._do_peoples_work()
+        self.require(self.broken or not unfinished, "ends", str(unfinished))
+        for job in self.controller.jobs.values() if self.calm and self.mode == "act" else ():
+            self.require(not job.requeueable or not job.step_failed, "lost", f"job {job.id} was not restarted")
+
+    def _do_peoples_work(self):
+        for job in self.controller.jobs.values():
+            if job.priority == 0:
+                job.priority, self._restarts[job.id] = PRIORITY, 0
+        self.controller.changed()
+        for machine in (each for each in self.machines.values() if each.daemon):
+            node, state = self.controller.nodes[machine.name], machine.daemon.executor.state
+            if state.paused:
+                machine.daemon.executor.dispatch(PauseSet(False))
+            elif node.out and not node.ours:
+                self._resume(machine)
+            elif any(self._needs_a_person(each) for each in state.incidents.values()) and not state.cluster_paused:
+                for card in machine.cards:
+                    card.needs, card.told_at, card.remap_pending = WELL, None, False
+                self._release(machine)
+
+    def _needs_a_person(self, incident):
+        return incident.phase is RepairPhase.KEPT_OUT or (incident.phase is RepairPhase.WITHHELD and self.mode != "act")
+
+    def _unfinished(self):
+        controller = self.controller
+        states = [machine.daemon.executor.state for machine in self.machines.values() if machine.daemon]
+        found = {
+            "the controller is down": not controller.up,
+            "daemons are down": len(states) < len(self.machines),
+            "incidents": [
+                (state.node, each.phase)
+                for state in states
+                for each in state.incidents.values()
+                if each.phase is not RepairPhase.CLOSED
+            ],
+            "recoveries": [(state.node, each.phase) for state in states for each in state.recoveries.values()],
+            "nodes out": [(node.name, node.reason) for node in controller.nodes.values() if node.out],
+            "reservations": list(controller.reservations()),
+            "jobs": [job.id for job in controller.jobs.values() if job.holding or job.state == "PENDING"],
+            "boosts": [
+                job.id for job in controller.jobs.values() if job.priority == TOP_PRIORITY and job.state == "RUNNING"
+            ],
+        }
+        return {what: which for what, which in found.items() if which}
