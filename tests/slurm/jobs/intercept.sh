@@ -1,0 +1,29 @@
+#!/bin/sh
+# Stands in front of one of the sandbox's commands. See tests/intercept.py.
+here=/run/sandbox/intercept
+real=$here/real/${0##*/}
+call="${0##*/} $*"
+case $call in *" show "* | *" listpids "* | *" --version" | *" is-active "* | *" --query-gpu="*) exec "$real" "$@" ;; esac
+
+is_daemon() { grep -qsa 'slurmrecover.daemon.--config' "/proc/$1/cmdline"; }
+daemon=$PPID
+# A command with a receipt has a shell between it and the daemon.
+is_daemon "$daemon" || daemon=$(sed -n 's/^PPid:\t//p' "/proc/$PPID/status" 2> /dev/null)
+is_daemon "$daemon" || exec "$real" "$@"
+read -r node < /proc/sys/kernel/hostname
+trap=$here/$node
+
+# Fails if it has killed the daemon.
+spring() {
+    [ -e "$trap.armed" ] && read -r when deed pattern < "$trap.armed" && [ "$when" = "$1" ] || return 0
+    case $call in $pattern) mv "$trap.armed" "$trap.sprung" 2> /dev/null || return 0 ;; *) return 0 ;; esac
+    [ "$deed" = kill ] && kill -KILL "$daemon" && return 1
+    while [ -e "$trap.sprung" ]; do sleep 0.05; done
+}
+
+spring before || exit 1
+"$real" "$@"
+status=$?
+[ $status = 0 ] && printf '%s\n' "$call" >> "$here/calls"
+spring after
+exit $status
