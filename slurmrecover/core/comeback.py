@@ -84,7 +84,6 @@ def on_release(state: NodeState, event: Released, now: float) -> Iterator[Action
             yield from repair.enter(incident, RepairPhase.CLOSED, f"The fault of {incident.place} is forgotten.")
             continue
         incident.drained_at = now if incident.drained_at is None else incident.drained_at
-        state.attempts = tuple(each for each in state.attempts if each.part != incident.part)
         incident.by_hand, incident.rung, incident.reset_at = True, None, now
         incident.verdict = incident.flaw = ""
         ladder.note_attempt(state, incident, now)

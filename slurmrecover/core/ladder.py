@@ -4,12 +4,13 @@ from msgspec.structs import replace
 
 from slurmrecover.core.faults import UNKNOWN_GPU, Fault, Gpu, Remedy, Rung
 from slurmrecover.core.messages import Outcome
-from slurmrecover.core.state import Attempt, Incident, NodeState
+from slurmrecover.core.state import Attempt, Incident, NodeState, RecoveryPhase
 
 NAMES = {Rung.RESET: "a reset", Rung.RELOAD: "a reload of the driver", Rung.REBOOT: "a reboot"}
 _FOR_A_PERSON = {Remedy.DRAIN: "a person must look at it", Remedy.REPLACE: "it must be replaced"}
 _FIRST_RUNG = {Remedy.RESET_GPU: Rung.RESET, Remedy.REBOOT: Rung.REBOOT}
 _MOST_ATTEMPTS = 200
+_OUTLAST_A_REBOOT = (RecoveryPhase.FOLLOWING, RecoveryPhase.STARTING, RecoveryPhase.FINISHING, RecoveryPhase.SHUNNING)
 
 
 def plan(state: NodeState, incident: Incident) -> None:
@@ -67,6 +68,13 @@ def waits_for(state: NodeState, incident: Incident, job: int, gpus: frozenset[in
     return any(not gpu.indexes().isdisjoint(gpus) for gpu in touched(state, incident))
 
 
+def would_cut_a_recovery_short(state: NodeState, incident: Incident) -> bool:
+    """A job that has left this node may still be ending on its others, and need its requeue."""
+    return incident.rung is Rung.REBOOT and any(
+        each.phase not in _OUTLAST_A_REBOOT for each in state.recoveries.values()
+    )
+
+
 def may_reset_early(state: NodeState, gpu: Gpu, now: float) -> bool:
     """A reset that can wait leaves the last of the budget to one that cannot."""
     resets = [each for each in _counted(state, Rung.RESET, state.epoch + now) if each.part == gpu.uuid]
@@ -88,6 +96,8 @@ def forget_attempt(state: NodeState, incident: Incident) -> None:
 
 
 def note_cure(state: NodeState, incident: Incident, now: float) -> None:
+    if incident.by_hand and incident.rung is None:  # released, so its history begins again
+        state.attempts = tuple(each for each in state.attempts if each.part != incident.part or not each.result)
     _note_result(state, incident, "verified", state.epoch + now)
     incident.quarantined = False
     forget_put_off(state, incident)

@@ -43,6 +43,8 @@ def on_result(state: NodeState, action: OfflinePages, result: Result) -> Iterato
     elif result.outcome is not Outcome.ALREADY:
         if not action.again:
             state.offline_pages = tuple(page for page in state.offline_pages if page not in action.pages)
+            # So it is tried again after as many further errors.
+            state.page_errors = {page: seen for page, seen in state.page_errors.items() if page not in action.pages}
         if result.outcome is Outcome.WITHHELD:
             yield Note("node", f"Would have taken {what} of host memory offline, but {result.detail}.")
         else:

@@ -229,6 +229,8 @@ def advance(state: NodeState, recovery: Recovery, result: Result, now: float) ->
         recovery.remarks += (sentence,)
     if recovery.phase is Phase.UNSTICKING and result.outcome is Outcome.DONE:
         yield from repair.demand_reboot(state, f"job {recovery.record.whole}'s processes did not end")
+    elif recovery.phase is Phase.UNSTICKING:
+        yield Note("alert", "A job's processes do not end, and the repair waits for them.", recovery.incident)
     if phase is Phase.GRACE and not recovery.script_saves:
         recovery.saving_steps = result.steps
     if recovery.phase is Phase.GRACE and result.outcome is Outcome.TIMEOUT:
@@ -244,6 +246,8 @@ def _judge(state: NodeState, recovery: Recovery, outcome: Outcome) -> Outcome:
                 return Outcome.WANTS_GRACE
         case Phase.FOLLOWING, Outcome.TIMEOUT:
             recovery.fenced, recovery.outcome = True, ""
+        case Phase.UNSTICKING, Outcome.BUSY | Outcome.BLOCKED | Outcome.FOREIGN:
+            recovery.fenced = False
         case Phase.KEEPING_OUTPUT, _ if recovery.held:
             return Outcome.WANTS_HOLD
         case Phase.PLACING | Phase.HOLDING, Outcome.SPARE:

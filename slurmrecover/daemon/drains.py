@@ -9,11 +9,14 @@ from slurmrecover.core.jobs import NodeRecord
 from slurmrecover.core.messages import Outcome, Result
 from slurmrecover.core.state import Incident, RepairPhase
 from slurmrecover.daemon.context import Context
-from slurmrecover.daemon.waiting import looks
+from slurmrecover.daemon.waiting import looks, now
 
 _TICKET = "slurmrecover-drain-"
 _TICKET_MINUTES = 2
 _ROUNDS = 8
+_REGISTRATION_SECONDS = 2.0  # Slurm compares a node's boot with its last answer in whole seconds
+# Before it, a requeued job whose last COMPLETING node is set down fails at its next start.
+_FREES_STUCK_JOBS = (24, 11)
 _BUDGET_SECONDS = 60.0  # the longest between looks: in a mass fault, every node of the cluster is looking
 
 
@@ -41,9 +44,11 @@ class Drains:
             gate.check("drain", node.partitions)
             tickets = self._own_tickets(await gate.reservations())  # of a daemon that died
             try:
-                if not node.out_of_service and self._limit(cluster) < sum(each.has_gpus for each in cluster):
-                    if not await self._win_ticket(cluster, tickets):
-                        return Result(Outcome.OVER_BUDGET, f"the budget of {self._limit(cluster)} drains is spent")
+                can_run_out = self._limit(cluster) < sum(each.has_gpus for each in cluster)
+                if can_run_out and not node.out_of_service and not await self._win_ticket(cluster, tickets):
+                    return Result(
+                        Outcome.OVER_BUDGET, f"the cluster's budget of drains ({self._limit(cluster)}) is spent"
+                    )
                 return await self._set_reason(incident, node.out_of_service)
             finally:
                 for ticket in tickets:
@@ -134,8 +139,10 @@ class Drains:
         return Result(Outcome.DONE)
 
     def _is_unheard_since_boot(self, incident: Incident, node: NodeRecord) -> bool:
-        started = node.slurmd_started_wall
-        return incident.drained_at == 0 and started is not None and started < self._context.state().epoch - 1
+        started, booted = node.slurmd_started_wall, self._context.state().epoch
+        if incident.drained_at != 0 or started is None:
+            return False
+        return started < booted - 1 or abs(booted + now() - started) < _REGISTRATION_SECONDS
 
     async def ask_for_reboot(self, incident: Incident) -> bool:
         async with self._turn:
@@ -155,6 +162,8 @@ class Drains:
         async with self._turn:
             if any(other.id != job for other in await self._slurm.jobs_on(self._node)):
                 return Result(Outcome.BUSY, "that would kill other jobs, or cut their flush short")
+            if await self._slurm.release() < _FREES_STUCK_JOBS:
+                return Result(Outcome.BLOCKED, "a Slurm older than 24.11 would lose the job")
             if not (await self._slurm.node(self._node)).ours:
                 return Result(Outcome.FOREIGN, "we have not drained it")
             await self._slurm.set_down(self._node, why)

@@ -19,8 +19,10 @@ from slurmrecover.core.messages import (
     Note,
     OfflinePages,
     Outcome,
+    PauseSet,
     Poison,
     Recheck,
+    Reconfigured,
     RecoveryAction,
     RepairAction,
     Result,
@@ -60,12 +62,14 @@ class Executor:
         self._recovery = RecoveryActions(context, self._drains)
         self._aftercare = Aftercare(context)
         self._running: dict[str, asyncio.Task[None]] = {}
+        self._changes_of_permission = 0
 
     def _make_durable(self) -> bool:
         self._journal.record(self.state, self.cursor, ())
         return self._journal.sync()
 
     def dispatch(self, event: Event) -> None:
+        self._changes_of_permission += isinstance(event, PauseSet | Reconfigured)
         self.state, actions = step(self.state, event, now())
         if isinstance(event, FaultSeen) and not actions:
             return  # a repeat, of which a sick GPU prints thousands
@@ -97,7 +101,7 @@ class Executor:
     async def _carry_out(self, work: Work, subject: str, phase: str) -> None:
         intent = self._journal.record_intent(subject, phase)
         try:
-            result = await self._persist(work)
+            result = await self._persist_if_allowed(work)
         except WithheldError as reason:
             result = Result(Outcome.WITHHELD, str(reason))
         except SlurmRecoverError as error:
@@ -110,6 +114,16 @@ class Executor:
             del self._running[subject]
             if isinstance(work, Answered):
                 self.dispatch(Finished(work, result))
+
+    async def _persist_if_allowed(self, work: Work) -> Result:
+        """A pause can end while its refusal is on the way back, after which nothing would take the work up again."""
+        while True:
+            changes = self._changes_of_permission
+            try:
+                return await self._persist(work)
+            except WithheldError:
+                if changes == self._changes_of_permission:
+                    raise
 
     async def _persist(self, work: Work) -> Result:
         """Tries again while the controller is away. Only a requeue grows stale; the rest must be finished."""

@@ -19,6 +19,7 @@ from slurmrecover.core.state import NodeState
 from slurmrecover.core.trail import Interruption
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.node.log_file import Place
+from slurmrecover.text import printable
 
 FORMAT_VERSION = 1
 _ROWS_KEPT = 100_000
@@ -63,8 +64,8 @@ class Journal:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             try:
                 self._open()
-            except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
-                if isinstance(error, sqlite3.OperationalError) and "no such" not in str(error):
+            except (sqlite3.DatabaseError, msgspec.DecodeError, UnicodeDecodeError) as error:
+                if not _is_damage(error):
                     raise
                 self._set_aside(error)
                 self._open()
@@ -97,7 +98,8 @@ class Journal:
             with contextlib.suppress(FileNotFoundError):
                 os.rename(f"{self._path}{ending}", kept + ending)
         self._database.close()
-        self.news.append(f"The journal was damaged ({error}), so a new one begins. The old one is kept as {kept}.")
+        cause = printable(str(error), 120)
+        self.news.append(f"The journal was damaged ({cause}), so a new one begins. The old one is kept as {kept}.")
 
     def _move_to_memory(self, cause: str) -> None:
         """With what can still be read. A locked file needs no shared memory, for which there may be no room."""
@@ -106,7 +108,10 @@ class Journal:
         with contextlib.suppress(AttributeError):
             self._database.close()
         self._database = sqlite3.connect(":memory:")
-        with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(self._path)) as disk:
+        with (
+            contextlib.suppress(sqlite3.Error, UnicodeDecodeError),
+            contextlib.closing(sqlite3.connect(self._path)) as disk,
+        ):
             disk.execute("PRAGMA locking_mode = EXCLUSIVE")
             self._database.executescript(_SCHEMA)
             rows = disk.execute("SELECT * FROM state").fetchall()
@@ -140,7 +145,7 @@ class Journal:
         except sqlite3.Error as error:
             if self._in_memory:
                 return None
-            if not isinstance(error, sqlite3.OperationalError):
+            if _is_damage(error):
                 with contextlib.suppress(OSError):
                     self._set_aside(error)
                     _log.error(self.news[-1])
@@ -215,6 +220,11 @@ class Journal:
         """Without users' jobs, since they are meant for people outside."""
         query = "SELECT id, at, kind, text, incident, job FROM events WHERE incident = :incident AND job IS NULL"
         return [wire.JournalEvent(*row) for row in self._read(f"{query} ORDER BY id LIMIT 200", {"incident": incident})]
+
+
+def _is_damage(error: Exception) -> bool:
+    """Rather than a disk that is full or closed to us."""
+    return not isinstance(error, sqlite3.OperationalError) or str(error).startswith(("no such", "Could not decode"))
 
 
 def _is_the_disks_fault(error: Exception, folder: Path) -> bool:

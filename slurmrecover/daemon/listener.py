@@ -62,7 +62,8 @@ class Listener:
                 self._serving.add(task)
                 task.add_done_callback(self._serving.discard)
             else:
-                refusal = wire.Refusal(f"Too many connections: the daemon takes {_CONNECTIONS_A_USER} of each user.")
+                limits = f"{_CONNECTIONS_A_USER} of each user, and {_CONNECTIONS} in all"
+                refusal = wire.Refusal(f"Too many connections: the daemon takes {limits}.")
                 with client, contextlib.suppress(OSError):
                     client.send(msgspec.json.encode(refusal) + b"\n")
             await asyncio.sleep(0)

@@ -182,7 +182,10 @@ class RecoveryActions:
         # This node may hold the only copy of its shards.
         await self._context.host.flush(recovery.record.id, recovery.suspect_since)
         why = f"{REASON_PREFIX} {recovery.cause.label} on {recovery.place}; job {recovery.record.whole} does not end"
-        return await self._drains.set_down(recovery.record.id, why)
+        result = await self._drains.set_down(recovery.record.id, why)
+        if result.outcome is not Outcome.DONE:  # its other nodes would stand idle for as long as it hangs
+            await self._lift_fence(recovery)
+        return result
 
     async def _keep_output(self, action: RecoveryAction) -> Result:
         record = action.recovery.record

@@ -71,7 +71,8 @@ class RepairActions:
     async def _await_idle(self, incident: Incident) -> Result:
         """As long as it takes: a job that cannot save its state is never killed for a repair."""
         async for _ in looks(math.inf, self._context.changed):
-            if not (jobs := await self._jobs_in_the_way(incident)):
+            jobs = await self._jobs_in_the_way(incident)
+            if not jobs and not ladder.would_cut_a_recovery_short(self._context.state(), incident):
                 break
             incident = self._context.state().incident_by_id(incident.id) or incident
             if incident.can_wait and any(each.record.running for each in jobs):

@@ -39,7 +39,7 @@ def settle(path: str, kept: str, notice: bytes) -> None:
         was_appended_to = os.pread(output.fileno(), len(ending), os.path.getsize(kept) - len(ending)) == ending
     if was_appended_to:
         os.unlink(kept)
-    else:
+    elif notice not in _tail(path):
         _append(path, notice + os.fsencode(f"slurmrecover: the earlier output is in {kept}\n"))
 
 

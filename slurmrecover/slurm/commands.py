@@ -61,7 +61,6 @@ class SlurmCommands:
         return [parsing.job_record(row) for row in table.rows(done.output)]
 
     async def release(self) -> tuple[int, ...]:
-        """Such as (24, 11, 5). The controller is not asked."""
         done = await self._run("scontrol", "--version")
         return tuple(map(int, re.findall(r"[0-9]+", done.output)[:3]))
 

@@ -21,6 +21,9 @@ class SlurmUnavailableError(SlurmError):
 
 
 class Slurm(Protocol):
+    async def release(self) -> tuple[int, ...]:
+        """Such as (24, 11, 5). The controller is not asked."""
+
     async def node(self, name: str) -> NodeRecord: ...
 
     async def drain(self, name: str, reason: str) -> None: ...

@@ -72,6 +72,9 @@ class Client:
             world.require(is_race, "foreign drain", f"{self.name} changed the drain {node.reason!r}")
         return node, is_race
 
+    async def release(self):
+        return self.world.release
+
     @call
     def node(self, name):
         node, self._saw_node_at = self.controller.nodes[name], self.world.loop.time()
@@ -102,6 +105,7 @@ class Client:
         node, is_race = self._touch_node()
         running = [job.id for job in self.controller.jobs_on(name) if job.state == "RUNNING"]
         self.world.require(is_race or not running, "harm", f"setting {name} down killed {running}")
+        self.world.require(self.world.release >= (24, 11), "harm", f"setting {name} down lost a job")
         self.world.counts["nodes set down"] += 1
         self.controller.set_down(node, reason)
 

@@ -15,7 +15,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
 
     def select(self, timeout):
         assert timeout is not None, "everything waits, and nothing is due"
-        self._now += timeout
+        self._now += timeout or self._clock_resolution  # a turn of a real loop takes time too
         return []
 
     def _process_events(self, events):

@@ -44,10 +44,8 @@ class Job:
         state = "COMPLETING" if self.completing else self.state
         nodes = ",".join(self.holding or (() if self.state == "PENDING" else self.nodes))
         facts = (self.requeueable, True, self.step_failed, self.priority, 0, float(int(EPOCH + self.started_at)))
-        name = str(self.id)
-        return JobRecord(
-            self.id, name, "", state, self.reason, self.restarts, 1000, "gpu", nodes, *facts, self.comment, self.admin_comment
-        )  # fmt: skip
+        names, comments = (self.id, str(self.id), ""), (self.comment, self.admin_comment)
+        return JobRecord(*names, state, self.reason, self.restarts, 1000, "gpu", nodes, *facts, *comments)
 
     def allocation(self, node):
         gpus = self.holding[node] if self.state == "RUNNING" else None

@@ -65,7 +65,7 @@ class Machine:
         self.backlog, self.receipts, self.in_reset = [], set(), set()
         self.processes = {}  # by job and run, their GPUs
         self.exposed = set()  # the runs that were here during a fault or its repair
-        self.has_faulted = False
+        self.has_faulted, self.port_lost_at = False, 0.0
         self.start_daemon()
 
     def start_daemon(self):
@@ -133,7 +133,7 @@ class Machine:
     def lose_port(self, seconds):
         if self.powered and self.port_is_up:
             self.world.log(f"{self.name}: its port is lost")
-            self.port_is_up = False
+            self.port_is_up, self.port_lost_at = False, self.loop.time()
             self.exposed |= {(job.id, job.run) for job in self.world.controller.jobs_on(self.name)}
             self.loop.call_later(seconds, setattr, self, "port_is_up", True)
             self._log(RULES.named("port-lost", part="mlx5_0/1"), None)
@@ -170,7 +170,7 @@ class Machine:
 
     def launch(self, job):
         gpus = self.processes[job.id, job.run] = job.holding[self.name]
-        if any(self.loop.time() - self.cards[index].faulted_at < 1 for index in gpus):
+        if self.loop.time() - max(self.port_lost_at, *(self.cards[index].faulted_at for index in gpus)) < 1:
             self.exposed.add((job.id, job.run))  # Slurm gives start times in whole seconds
         self.world.require(not gpus & self.in_reset, "reset", f"job {job.id} started on a GPU in mid-reset")
         if self.daemon:

@@ -32,6 +32,7 @@ class World:
         self.crashes = 0 if self.calm else chance.choice([0, 0, 0.03, 0.15])
         self.stuck = 0 if self.calm else chance.choice([0, 0, 0.3])
         self.paired = chance.random() < 0.2
+        self.release = (22, 5) if seed % 4 == 0 else (24, 11)
         self.mode = "observe" if chance.random() < 0.03 else "act"
         self.config = msgspec.convert(self._settings(), Config)
 

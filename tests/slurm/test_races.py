@@ -82,23 +82,28 @@ def test_a_second_fault_on_the_new_node_before_the_first_recovery_has_tidied_up(
     cluster.assert_nothing_left_behind()
 
 
-def test_a_node_that_hangs_in_completing_is_set_down_and_not_reset(make_cluster):
+def can_be_set_down_safely(cluster):
+    return cluster.output("scontrol", "--version").split()[-1] >= "24.11"
+
+
+def test_a_job_that_hangs_in_completing_is_never_lost_and_nothing_is_reset_under_it(make_cluster):
     cluster = make_cluster(nodes=2, slurm_conf=IMPATIENT, jobs={"stuck_timeout": 1})
     job = cluster.start()
     signal_step_daemons(cluster, job, "STOP")
 
     cluster.break_gpu("contained-ecc", linger=1000)
 
-    cluster.wait_for_event("Set the node down")
-    cluster.wait_until_settled()
-    wait_for(
-        lambda: cluster.nodes_of_run(job, cluster.field(job, "RestartCnt")) or cluster.field(job, "State") == "FAILED"
-    )
-    assert [path.read_text() for path in sorted(cluster.folder.glob("ran-*"))] == ["n1\n", "n2\n"]
-    assert "DOWN" in node_state(cluster)
-    assert re.match(r"slurmrecover: Xid 48 .*not end", cluster.drain_reason())
-    assert (cluster.field(job, "State"), cluster.resets()) == ("RUNNING", [0, 0, 0, 0])
-    cluster.assert_nothing_left_behind()
+    if can_be_set_down_safely(cluster):
+        cluster.wait_for_event("Set the node down")
+        assert cluster.wait_for_run(job, 1) == ["n2"]
+        cluster.wait_until_settled()
+        assert "DOWN" in node_state(cluster)
+        assert re.match(r"slurmrecover: Xid 48 .*not end", cluster.drain_reason())
+        assert (cluster.field(job, "State"), cluster.resets()) == ("RUNNING", [0, 0, 0, 0])
+        cluster.assert_nothing_left_behind()
+    else:
+        cluster.wait_for_event("older than 24.11 would lose the job")
+        assert_waits_without_a_fence_and_then_recovers(cluster, job)
 
 
 def test_a_node_that_hangs_in_completing_is_not_set_down_under_another_job(make_cluster):
@@ -108,12 +113,18 @@ def test_a_node_that_hangs_in_completing_is_not_set_down_under_another_job(make_
 
     cluster.break_gpu("contained-ecc", linger=1000)
 
-    cluster.wait_for_event("is not set down")
+    cluster.wait_for_event("would kill other jobs")
+    assert_waits_without_a_fence_and_then_recovers(cluster, job)
+    assert (cluster.field(neighbour, "State"), cluster.field(neighbour, "RestartCnt")) == ("RUNNING", "0")
+
+
+def assert_waits_without_a_fence_and_then_recovers(cluster, job):
+    assert cluster.wait_for_event("processes do not end, and the repair waits").kind == "alert"
     assert "DOWN" not in node_state(cluster)
     assert (cluster.field(job, "State"), cluster.resets()) == ("COMPLETING", [0, 0, 0, 0])
+    cluster.assert_nothing_left_behind()
     signal_step_daemons(cluster, job, "CONT")
     assert_recovered_once(cluster, job)
-    assert (cluster.field(neighbour, "State"), cluster.field(neighbour, "RestartCnt")) == ("RUNNING", "0")
 
 
 def test_kill_task_failed_is_left_alone_and_nothing_is_reset_under_the_leftover_process(make_cluster):

@@ -1,0 +1,101 @@
+"""A miniature of `python -m simulation`, and the proof that it notices a wrong core."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import slurmrecover
+from slurmrecover.core import recovery, repair
+
+TESTS = Path(__file__).parents[1]
+SCHEDULES = 400
+# The rule that each must break, and the change to a file of the core.
+PLANTED_BUGS = {
+    "a job that began after the fault is taken for its victim": (
+        "once a run",
+        "attribution.py",
+        " and _ran_at(state, fault, each)",
+        "",
+    ),
+    "a job that may have been cancelled is taken to have failed": (
+        "cancel",
+        "jobs.py",
+        "return Fate.UNCLEAR",
+        "return Fate.FAILED",
+    ),
+    "a reset does not wait for the jobs on its peers": (
+        "reset",
+        "ladder.py",
+        "not gpu.indexes().isdisjoint(gpus) for gpu in touched(state, incident)",
+        "index in gpus for index in incident.indexes",
+    ),
+    "every drain is taken for ours": ("foreign drain", "jobs.py", "self.reason.startswith(REASON_PREFIX)", "True"),
+    "the budget of resets is off by one": (
+        "budget",
+        "ladder.py",
+        ") < _limit(state, rung)",
+        ") <= _limit(state, rung)",
+    ),
+    "a new daemon forgets the recoveries under way": (
+        "ends",
+        "comeback.py",
+        "yield recovery.action(each, repeated=True)",
+        "pass",
+    ),
+    "one repair resumes the node although another is open": (
+        "bad return",
+        "repair.py",
+        "other.id != incident.id",
+        "other.id == incident.id",
+    ),
+}
+
+
+def simulate(*options, source=None):
+    command = [sys.executable, "-m", "simulation", *map(str, options)]
+    paths = {"PYTHONPATH": str(source)} if source else {}
+    return subprocess.run(command, cwd=TESTS, env=os.environ | paths, capture_output=True, text=True)
+
+
+def test_no_schedule_breaks_a_rule_and_every_phase_is_met():
+    done = simulate("--schedules", SCHEDULES)
+
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    assert f"{SCHEDULES} schedules\n" in done.stdout
+    met = done.stdout.partition("phases:")[2].split()
+    assert [phase for phase in (*repair.TABLE, *recovery.TABLE) if phase.value not in met] == []
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(4274, id="a reboot is due while the job ends on its other node"),
+        pytest.param(5473, id="a pause ends while its refusal is on the way"),
+    ],
+)
+def test_a_rare_schedule(seed):
+    done = simulate("--first", seed, "--schedules", 1, "--tell")
+
+    assert done.returncode == 0, done.stdout
+
+
+def test_a_seed_always_tells_the_same_story():
+    first, second = (simulate("--schedules", 10, "--tell").stdout for _ in range(2))
+
+    assert first == second and "Requeued job" in first
+
+
+@pytest.mark.parametrize(("rule", "file", "right", "wrong"), PLANTED_BUGS.values(), ids=PLANTED_BUGS)
+def test_a_bug_planted_in_the_core_is_caught(tmp_path, rule, file, right, wrong):
+    core = shutil.copytree(Path(slurmrecover.__file__).parent, tmp_path / "slurmrecover") / "core"
+    source = (core / file).read_text()
+    assert source.count(right) == 1
+    (core / file).write_text(source.replace(right, wrong))
+
+    done = simulate("--schedules", 5 * SCHEDULES, "--stop", source=tmp_path)
+
+    assert done.returncode == 1 and f"breaks the rule {rule}:" in done.stdout, done.stdout + done.stderr
