@@ -21,6 +21,10 @@ _LOST_RECORD = Diagnosis("a drain of ours whose record is lost", scope=Scope.NOD
 
 
 def judge(state: NodeState, incident: Incident, result: Result, now: float) -> tuple[Outcome, str]:
+    if result.seen_out_at is not None and _has_faulted_since(state, incident, result.seen_out_at):
+        ladder.forget_attempt(state, incident)
+        incident.by_hand, incident.reset_at, incident.drained_at = False, None, None
+        return Outcome.FAULTED_SINCE, ""
     match incident.phase:
         case Phase.DRAINING | Phase.KEEPING_OUT:
             return _drain(state, incident, result, now), result.detail
@@ -57,6 +61,12 @@ def adopt_drain(state: NodeState, now: float) -> None:
     incident = Incident(state.incident_count, fault.subject, None, (fault,), now, phase=Phase.KEPT_OUT, drained_at=now)
     ladder.plan(state, incident)
     state.incidents[incident.subject] = incident
+
+
+def _has_faulted_since(state: NodeState, incident: Incident, moment: float) -> bool:
+    """Whoever resumed the node has overruled only what they could know of."""
+    known_until = max(moment, incident.faults[0].at + state.policy.burst_window)
+    return any(fault.diagnosis.needs_repair and fault.latest > known_until for fault in incident.faults)
 
 
 def _drain(state: NodeState, incident: Incident, result: Result, now: float) -> Outcome:

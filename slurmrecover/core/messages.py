@@ -33,6 +33,7 @@ class Outcome(Enum):
     CONDEMNED = "condemned"
     ESCALATED = "escalated"
     PUT_OFF = "put-off"
+    FAULTED_SINCE = "faulted-since"
     WANTS_RELOAD = "wants-reload"
     WANTS_REBOOT = "wants-reboot"
     WANTS_TEST = "wants-test"
@@ -131,6 +132,7 @@ class Result(Struct, frozen=True):
     steps: tuple[str, ...] = ()
     peers: tuple[str, ...] = ()
     blockers: frozenset[int] = frozenset()
+    seen_out_at: float | None = None  # of a node that someone has resumed since
 
 
 class Started(Struct, frozen=True):

@@ -15,6 +15,7 @@ from slurmrecover.core.state import Incident, NodeState
 from slurmrecover.core.state import RepairPhase as Phase
 
 _RETURNED = (Phase.CLOSED, "Someone has put the node back in service, so the repair of {gpu} ends here.")
+_FAULTED_SINCE = (Phase.DRAINING, "Someone has put the node back in service, but {gpu} has faulted again.")
 _STAYS_OUT = (Phase.KEEPING_OUT, "The node stays out of service: {verdict}.")
 _ESCALATED = (Phase.AWAITING_IDLE, "Next is {rung}, as {flaw}.")
 _PUT_OFF = (Phase.RESUMING, "The reset of {gpu} is put off: {detail}.")
@@ -202,7 +203,7 @@ def demand_reboot(state: NodeState, why: str) -> Iterator[Action]:
 
 def advance(state: NodeState, incident: Incident, result: Result, now: float) -> Iterator[Action]:
     outcome, detail = judgement.judge(state, incident, result, now)
-    rows = TABLE[incident.phase]
+    rows = TABLE[incident.phase] | {Outcome.FAULTED_SINCE: _FAULTED_SINCE}
     phase, sentence = rows.get(outcome) or rows[None]
     if phase is Phase.KEEPING_OUT and not incident.verdict:
         incident.verdict = judgement.failure(incident, detail)

@@ -30,6 +30,7 @@ class RepairActions:
         self._guard = f"slurmrecover-repair-{context.node}"
         self._guard_turn = asyncio.Lock()
         self._is_at_work = False
+        self._seen_out_at = 0.0
         self._drains = drains
         self.by_phase: dict[RepairPhase, Callable[[Incident], Awaitable[Result]]] = {
             RepairPhase.DRAINING: drains.drain,
@@ -77,9 +78,16 @@ class RepairActions:
             incident = self._context.state().incident_by_id(incident.id) or incident
             if incident.can_wait and any(each.record.running for each in jobs):
                 return Result(Outcome.BUSY, "a job holds it")
-            if not (await self._slurm.node(self._node)).out_of_service:
-                return Result(Outcome.FOREIGN)
+            if resumed := await self._resumed():
+                return resumed
         return Result(Outcome.DONE)
+
+    async def _resumed(self) -> Result | None:
+        asked = now()
+        if not (await self._slurm.node(self._node)).out_of_service:
+            return Result(Outcome.FOREIGN, seen_out_at=self._seen_out_at)
+        self._seen_out_at = asked
+        return None
 
     async def _jobs_in_the_way(self, incident: Incident) -> list[Occupant]:
         state = self._context.state()
@@ -91,10 +99,8 @@ class RepairActions:
 
     async def _obstacle(self, incident: Incident, deed: Deed | None) -> Result | None:
         await self._context.gate.require(deed)
-        node, jobs = await asyncio.gather(self._slurm.node(self._node), self._jobs_in_the_way(incident))
-        if not node.out_of_service:
-            return Result(Outcome.FOREIGN)
-        return Result(Outcome.BUSY, "a job is in the way again") if jobs else None
+        resumed, jobs = await asyncio.gather(self._resumed(), self._jobs_in_the_way(incident))
+        return resumed or (Result(Outcome.BUSY, "a job is in the way again") if jobs else None)
 
     @contextlib.asynccontextmanager
     async def _guarded(self, deed: Deed | None, seconds: float) -> AsyncIterator[None]:
@@ -157,8 +163,8 @@ class RepairActions:
                 if not await self._drains.ask_for_reboot(incident):
                     return Result(Outcome.BLOCKED, "the drain is someone else's")
             async for _ in looks(now() + context.config.repair.reboot_timeout):
-                if not (node := await self._slurm.node(self._node)).rebooting:
-                    return Result(Outcome.BLOCKED if node.out_of_service else Outcome.FOREIGN, "it was called off")
+                if not (await self._slurm.node(self._node)).rebooting:
+                    return await self._resumed() or Result(Outcome.BLOCKED, "it was called off")
             await self._slurm.cancel_reboot(self._node)
         return Result(Outcome.FAILED, "Slurm's RebootProgram did not bring the node down in time")
 
@@ -185,15 +191,17 @@ class RepairActions:
                 raise GpuError(f"on GPU {gpu.pci}, {flaw}.")
 
     async def _test(self, incident: Incident) -> Result:
-        while (await self._await_idle(incident)).outcome is not Outcome.FOREIGN:
+        result = await self._await_idle(incident)
+        while result.outcome is not Outcome.FOREIGN:
             async with self._guarded(None, self._context.config.repair.check_timeout):
-                if await self._obstacle(incident, None) is None:
+                if (obstacle := await self._obstacle(incident, None)) is None:
                     await self._host.run_check(ladder.touched(self._context.state(), incident))
                     return Result(Outcome.DONE)
-                if not (await self._slurm.node(self._node)).out_of_service:
-                    break
+            if obstacle.outcome is Outcome.FOREIGN:
+                return obstacle
             await asyncio.sleep(_SECONDS_BETWEEN_READS)
-        return Result(Outcome.FOREIGN)
+            result = await self._await_idle(incident)
+        return result
 
     async def take_offline(self, action: OfflinePages) -> Result:
         self._context.gate.check("offline_pages")
