@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -6,6 +7,13 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """An ordinary user is spared the tests that play a second user or mount a disk. In CI they always run."""
+    if os.getuid() != 0 and not os.environ.get("CI"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("needs_root")])
+        items[:] = [item for item in items if not item.get_closest_marker("needs_root")]
 
 
 @pytest.fixture

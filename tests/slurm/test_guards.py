@@ -16,11 +16,10 @@ from typing import get_args
 import msgspec
 import pytest
 from cluster import SLEEPER, Cluster, wait_for
-from users import AS_ORDINARY_USER, IS_ROOT, ORDINARY_UID, run_with_open_checkout
+from users import AS_ORDINARY_USER, ORDINARY_UID, run_with_open_checkout
 
 from slurmrecover import wire
 
-needs_other_users = pytest.mark.skipif(not IS_ROOT, reason="the daemon's own user is its admin")
 STATE = "/run/sandbox/nodes/n1/state"
 GARBAGE = b"not a database\n" * 1000
 
@@ -67,7 +66,7 @@ def assert_fault_is_repaired(cluster, gpu=0):
     cluster.assert_nothing_left_behind()
 
 
-@needs_other_users
+@pytest.mark.needs_root
 def test_a_user_cannot_send_what_is_for_admins(make_cluster, connect):
     cluster = make_cluster(nodes=1)
     job = int(cluster.start())
@@ -127,7 +126,7 @@ def test_oversized_slow_and_deaf_clients_are_cut_off_while_a_fault_is_repaired(m
     assert (cluster.resets(), cluster.drain_reason()) == ([1, 0, 0, 0], "")
 
 
-@needs_other_users
+@pytest.mark.needs_root
 def test_a_crowd_of_clients_is_refused_while_a_job_is_recovered(make_cluster, connect):
     cluster = make_cluster(nodes=2)
     job = cluster.start()
@@ -218,7 +217,7 @@ def test_a_damaged_journal_is_kept_and_a_drain_that_it_recorded_waits_for_a_rele
     cluster.assert_nothing_left_behind()
 
 
-@pytest.mark.skipif(not IS_ROOT, reason="only root can mount a disk on a sandbox's node")
+@pytest.mark.needs_root
 def test_a_full_disk_stops_no_drain_and_the_journal_returns_to_it(make_cluster):
     cluster = make_cluster(nodes=1)
     cluster.stop_daemon()
