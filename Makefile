@@ -1,4 +1,6 @@
 BIN := .venv/bin
+# The tests start thousands of Python processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint
 
@@ -6,7 +8,7 @@ demo: .venv/base
 	$(BIN)/slurmrecover demo
 
 test: lint
-	$(BIN)/pytest --numprocesses=3
+	$(BIN)/pytest --numprocesses=4 --dist=worksteal
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -1,13 +1,18 @@
 """A sandbox, with the questions that tests ask of it. Facts come from Slurm and the simulated GPUs."""
 
+import os
 import re
+import shutil
+import subprocess
 import sys
 import time
 from pathlib import Path
 
 from slurmrecover import wire
+from slurmrecover.sandbox import requests
 from slurmrecover.sandbox.cluster import Sandbox
 from slurmrecover.sandbox.faults import FAULTS
+from slurmrecover.sandbox.layout import environment_inside
 
 JOBS = Path(__file__).parent / "slurm/jobs"
 SLEEPER = "srun sh -c 'echo $SLURMD_NODENAME >> ran-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}; exec sleep 1000'"
@@ -23,6 +28,21 @@ def wait_for(condition, seconds=60):
 
 class Cluster(Sandbox):
     python = sys.executable
+
+    def run(self, *command, node="n1", cwd=None):
+        """As `sandbox exec`, without the third of a second that Python would take at each look."""
+        hostname, mounts, root = self._ask(requests.AskPlaces(), dict[str, list[int]])[self._node(node)]
+        init = f"/proc/{self._init_pid()}"
+        nsenter = [shutil.which("nsenter"), f"--net={init}/ns/net", f"--pid={init}/ns/pid"]
+        nsenter += [f"--uts={init}/fd/{hostname}", f"--mount={init}/fd/{mounts}", f"--root={init}/fd/{root}"]
+        nsenter += [f"--user={init}/ns/user", "--preserve-credentials"] if os.getuid() else []
+        return subprocess.run(
+            [*nsenter, "env", "-C", cwd or self.folder, *command],
+            env=environment_inside(dict(os.environ), self.folder),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
 
     def submit(self, script, *options, gpus=1):
         defaults = ["--parsable", "--requeue", "--open-mode=append", "--output=%j.out"]

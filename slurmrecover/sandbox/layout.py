@@ -55,11 +55,12 @@ class Plan(msgspec.Struct, frozen=True):
         return [f"n{number}" for number in range(1, self.nodes + 1)]
 
 
-def environment_inside(outside: dict[str, str]) -> dict[str, str]:
+def environment_inside(outside: dict[str, str], folder: Path = INSIDE) -> dict[str, str]:
     # Started from within a real job, its variables would make srun look for that job here.
     kept = {name: value for name, value in outside.items() if not name.startswith(("SLURM_", "SLURMD_"))}
     kept.pop("SLURMRECOVER_SOCKET", None)
-    libraries = [*sorted(map(str, (INSIDE / "lib").iterdir())), *filter(None, [kept.get("LD_LIBRARY_PATH")])]
+    libraries = [f"{INSIDE}/lib/{name}" for name in sorted(os.listdir(folder / "lib"))]
+    libraries += filter(None, [kept.get("LD_LIBRARY_PATH")])
     return kept | {
         "PATH": os.pathsep.join([f"{INSIDE}/bin", kept.get("PATH", os.defpath), str(Path(sys.executable).parent)]),
         "LD_LIBRARY_PATH": os.pathsep.join(libraries),

@@ -17,7 +17,8 @@ LOST_IN_THREE_LINES = (
 
 
 def faults(cluster):
-    return [event for event in cluster.events() if event.kind == "fault"]
+    """Not a pending remap's second mention, which comes whenever its GPU is idle."""
+    return [event for event in cluster.events() if event.kind == "fault" and "GPU is idle" not in event.text]
 
 
 def source(cluster, name):
