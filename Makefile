@@ -2,13 +2,16 @@ BIN := .venv/bin
 # The tests start thousands of Python processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test test-guest lint
 
 demo: .venv/base
 	$(BIN)/slurmrecover demo
 
 test: lint
-	$(BIN)/pytest --numprocesses=4 --dist=worksteal
+	$(BIN)/pytest --numprocesses=4 --dist=worksteal --ignore=tests/guest
+
+test-guest: .venv/dev
+	$(BIN)/pytest --exitfirst tests/guest
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
-# /etc/slurmrecover/config.yaml. Every value here is the default; docs/config.md has the other keys.
+# slurmrecover's settings. Every value here is the default; docs/config.md has the other keys.
+# After a change: slurmrecover config check FILE, then systemctl reload slurmrecover
 
 # observe: record what would be done. act: do it. paused: as observe, for a while.
 mode: observe
@@ -8,8 +9,8 @@ actions:
   drain: true
   requeue: true
   reset: true
-  reload: false
-  reboot: false
+  reload: false  # the driver, when a reset is no cure
+  reboot: false  # through Slurm's RebootProgram
   offline_pages: false
   partitions: []  # empty: all of them
 
@@ -19,11 +20,24 @@ budgets:
   drain_percent: 5
 
 repair:
+  # What keeps the GPUs open, and may be stopped for a reset. slurmrecover doctor names yours.
   holders: []  # such as [dcgm-exporter, nvidia-dcgm, nvidia-persistenced, "module:nvidia_drm"]
   probation: 24h
 
 jobs:
-  consent: requeue  # or "recover": only jobs submitted with --comment=recover
+  consent: requeue  # or "recover": only jobs submitted with --recover or --comment=recover
   restarts: 5
   max_grace: 10m
   hold_limit: 5m
+
+slurm:
+  # bin: /opt/slurm/bin  # if Slurm's commands are not on systemd's PATH
+  # conf: /opt/slurm/etc/slurm.conf
+  # node: gpu17  # if the NodeName is not the short host name
+
+metrics:
+  # textfile: /var/lib/prometheus/node-exporter/slurmrecover.prom
+  # port: 9877
+
+webhook:
+  # url_file: /etc/slurmrecover/webhook-url

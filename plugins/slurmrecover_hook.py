@@ -12,6 +12,7 @@ import time
 
 SOCKET = os.environ.get("SLURMRECOVER_SOCKET", "/run/slurmrecover/control.sock")
 ADMIN_SOCKET = os.path.join(os.path.dirname(SOCKET), "admin.sock")
+REQUESTS = os.path.join(os.path.dirname(SOCKET), "asked")
 ANSWER_TIMEOUT = 5.0
 RESTART_SECONDS, PAUSE_SECONDS = 10.0, 0.1
 
@@ -48,6 +49,20 @@ def is_first_node() -> bool:
     return os.environ.get("SLURMD_NODENAME") == first
 
 
+def keep_request(job: object, request: "str | None") -> None:
+    """What the job gave to --recover, in a file, since the daemon may be down now and Slurm will not show it."""
+    path = os.path.join(REQUESTS, str(job))
+    try:
+        if request:
+            os.makedirs(REQUESTS, exist_ok=True)
+            with open(path, "wb") as file:
+                file.write(os.fsencode(request)[:256])
+        else:
+            os.unlink(path)
+    except OSError:
+        pass
+
+
 def tell_daemon(message: "dict[str, object]") -> None:
     with socket.socket(socket.AF_UNIX) as daemon:
         daemon.settimeout(ANSWER_TIMEOUT)
@@ -62,8 +77,20 @@ def tell_daemon(message: "dict[str, object]") -> None:
 
 
 def main() -> None:
+    message = describe_job()
+    is_prolog = message["op"] == "prolog"
+    if is_prolog:
+        keep_request(message["job"], os.environ.get("SPANK_RECOVER"))
+    try:
+        insist(message)
+    finally:
+        if not is_prolog:
+            keep_request(message["job"], None)
+
+
+def insist(message: "dict[str, object]") -> None:
     """A job that leaves its epilog cannot be recovered, so that waits for a daemon that has crashed to come back."""
-    message, pauses = describe_job(), int(RESTART_SECONDS / PAUSE_SECONDS)
+    pauses = int(RESTART_SECONDS / PAUSE_SECONDS)
     while True:
         try:
             return tell_daemon(message)

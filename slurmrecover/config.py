@@ -27,6 +27,8 @@ CommandLine = Annotated[
         description="a command that begins with an absolute path, and whose quotes are closed",
     ),
 ]
+Textfile = Annotated[str, Meta(pattern=r"^/.*\.prom$", description="an absolute path that ends in .prom")]
+Url = Annotated[str, Meta(pattern=r"^https?://[^\s/@]+(/\S*)?$", description="an http or https URL without a password")]
 
 
 class Mode(Enum):
@@ -118,6 +120,30 @@ class Slurm(Section, frozen=True):
     timeout: Deadline = 20.0
     patience: Deadline = 600.0
     nudge: bool = False
+    backend: Literal["commands", "pyslurm"] = "commands"
+
+    @property
+    def node_name(self) -> str:
+        return self.node or os.uname().nodename.partition(".")[0]
+
+
+class Metrics(Section, frozen=True):
+    textfile: Textfile | None = None
+    port: Annotated[int, Meta(ge=1, le=65535, description="a port from 1 to 65535")] | None = None
+    address: str = "127.0.0.1"
+    interval: Deadline = 30.0
+
+
+class Webhook(Section, frozen=True):
+    url: Url | None = None
+    url_file: AbsolutePath | None = None
+    token_file: AbsolutePath | None = None
+    send: Literal["incidents", "alerts"] = "incidents"
+    delay: Deadline = 5.0
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.url or self.url_file)
 
 
 class Paths(Section, frozen=True):
@@ -168,6 +194,8 @@ class Config(Section, frozen=True):
     gpus: Gpus = Gpus()
     network: Network = Network()
     slurm: Slurm = Slurm()
+    metrics: Metrics = Metrics()
+    webhook: Webhook = Webhook()
     paths: Paths = Paths()
     rules: Rules = Rules()
 
@@ -204,6 +232,7 @@ class Settings:
     """The config that is in force. A reload replaces it."""
 
     now: Config
+    path: Path = DEFAULT_PATH
 
 
 def load(path: Path) -> Config:

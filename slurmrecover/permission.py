@@ -12,9 +12,9 @@ class WithheldError(Exception):
     """Its message completes the sentence "Would have ..., but"."""
 
 
-def require(config: Config, deed: Deed | None, partitions: Sequence[str] | None = None) -> None:
+def require(config: Config, deed: Deed | None, partitions: Sequence[str] | None = None, is_drill: bool = False) -> None:
     allowed = config.actions
-    if config.mode is not Mode.ACT:
+    if config.mode is not Mode.ACT and not (is_drill and config.mode is Mode.OBSERVE):
         raise WithheldError(f"the mode is {config.mode.value}")
     if deed and not getattr(allowed, deed):
         raise WithheldError(f"actions.{deed} is off")

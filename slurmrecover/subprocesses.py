@@ -6,7 +6,7 @@ import fcntl
 import os
 import signal
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -24,20 +24,24 @@ class Completed:
 
 
 async def run(
-    command: Sequence[str], timeout: float, environment: Mapping[str, str] | None = None, receipt: Path | None = None
+    command: Sequence[str],
+    timeout: float,
+    environment: Mapping[str, str] | None = None,
+    receipt: Path | None = None,
+    launch: Callable[[Sequence[str]], list[str]] = list,
 ) -> Completed:
     """Raises OSError if it cannot start, and asyncio.TimeoutError if it does not end.
 
     With a `receipt`, it succeeds once at most, however often the daemon dies and asks again.
     """
     if receipt is None or (log := _open_log(receipt)) is None:
-        return await _run(command, timeout, environment, asyncio.subprocess.PIPE)
+        return await _run(launch(command), timeout, environment, asyncio.subprocess.PIPE)
     with log:
         await asyncio.wait_for(_lock(log), timeout)
         if receipt.exists():
             return Completed(0, "", "")
         log.truncate(0)
-        done = await _run([*_WITH_RECEIPT, str(receipt), *command], timeout, environment, log.fileno())
+        done = await _run(launch([*_WITH_RECEIPT, str(receipt), *command]), timeout, environment, log.fileno())
         log.seek(0)
         said = log.read(65536).decode(errors="replace")
         return Completed(done.status, "", said)

@@ -62,6 +62,11 @@ class Report(Message, tag="report"):
     resumed_step: Number | None = None
 
 
+class Drill(Message, tag="drill"):
+    job: Number
+    drains: bool = False
+
+
 class AskHistory(Message, tag="history"):
     job: Number
 
@@ -92,7 +97,7 @@ class AskEvidence(Message, tag="evidence"):
 
 
 ForAdmins = Prolog | Epilog | SetPause | Release | Reload | AskEvidence
-Request = ForAdmins | AskKeeper | Poll | Report | AskHistory | AskStatus | AskEvents
+Request = ForAdmins | AskKeeper | Poll | Report | Drill | AskHistory | AskStatus | AskEvents
 
 
 class Done(Struct):
@@ -162,6 +167,9 @@ class Status(Struct):
     incidents: list[IncidentStatus]
     recoveries: list[RecoveryStatus]
     problems: list[str] = []
+    version: str = ""
+    config: str = ""
+    own_pids: list[int] = []
 
 
 class JournalEvent(Struct):

@@ -8,12 +8,15 @@ import sys
 import time
 from pathlib import Path
 
+import yaml
+
 from slurmrecover import wire
 from slurmrecover.sandbox import requests
 from slurmrecover.sandbox.cluster import Sandbox
 from slurmrecover.sandbox.faults import FAULTS
 from slurmrecover.sandbox.layout import environment_inside
 
+BACKEND = os.environ.get("SLURMRECOVER_BACKEND", "commands")
 JOBS = Path(__file__).parent / "slurm/jobs"
 SLEEPER = "srun sh -c 'echo $SLURMD_NODENAME >> ran-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}; exec sleep 1000'"
 
@@ -106,6 +109,11 @@ class Cluster(Sandbox):
             return not status.recoveries and all(each.phase in ("kept-out", "withheld") for each in status.incidents)
 
         wait_for(lambda: self.events(node) and settled())
+
+    def reconfigure(self, node="n1", **sections):
+        path = self.folder / f"nodes/{node}/config.yaml"
+        path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | sections))
+        self.output("slurmrecover", "config", "reload", node=node)
 
     def stop_daemon(self, node="n1"):
         self.signal_daemon(node, 15)

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import tools
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -23,3 +24,9 @@ def run_cli():
         return subprocess.run(command, capture_output=True, text=True, **how)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def wheel_venv(tmp_path_factory, worker_id):
+    base = tmp_path_factory.getbasetemp()
+    return tools.installed_wheel(base if worker_id == "master" else base.parent)

@@ -35,13 +35,17 @@ class Explanation(Struct):
     problems: list[str]
 
 
-def explain(job: str, settings: config.Slurm) -> Explanation:
+def require_job_id(job: str) -> None:
     if not re.fullmatch(r"[0-9]{1,10}([_+][0-9]{1,10})?", job):
         raise SlurmRecoverError(f"{job!r} is not a job id; give one like 1234, or 1234_7 for a task of an array.")
-    return asyncio.run(_explain(job, SlurmCommands(settings)))
 
 
-async def _explain(job: str, slurm: SlurmCommands) -> Explanation:
+def explain(job: str, settings: config.Slurm) -> Explanation:
+    require_job_id(job)
+    return asyncio.run(gather(job, SlurmCommands(settings)))
+
+
+async def gather(job: str, slurm: SlurmCommands) -> Explanation:
     try:
         record, failure = await slurm.job(job), None
     except SlurmError as error:
@@ -81,15 +85,16 @@ def in_words(explanation: Explanation) -> str:
     )
     lines = [f"Job {explanation.job} {state}. {hits}.", *explanation.problems]
     for interruption in explanation.interruptions:
-        lines += ["", *_paragraph(interruption, explanation.problems)]
+        lines += ["", *paragraph(interruption, explanation.problems)]
     return "\n".join(" " * (len(line) - len(line.lstrip(" "))) + printable(line) for line in lines)
 
 
-def _paragraph(hit: Interruption, said: list[str]) -> list[str]:
+def paragraph(hit: Interruption, said: list[str]) -> list[str]:
+    culprit = "the hardware, or your code" if hit.doubtful else "the hardware or its driver, not your code"
     lines = [
         f"Run {hit.attempt + 1}, {_clock(hit.at)}: {hit.gpu} on node {hit.node} failed.",
         f"  What:    {hit.cause} ({', '.join(hit.codes)}).",
-        f"  Cause:   {'the hardware, or your code' if hit.doubtful else 'the hardware or its driver, not your code'}.",
+        f"  Cause:   {'someone ran slurmrecover drill' if hit.drill else culprit}.",
         f"  Saved:   {_saved(hit)}",
     ]
     if hit.moved:

@@ -42,7 +42,7 @@ class KeeperLink:
             self._channel = self._connect_to_node()
         except (SlurmRecoverError, OSError) as error:
             words = error.cause if isinstance(error, KeeperGoneError) else str(error).rstrip(".")
-            self.why_alone = "no daemon answers" if isinstance(error, client.NoDaemonError) else words
+            self.why_alone = _why_no_daemon() if isinstance(error, client.NoDaemonError) else words
             self._channel = channel.find_own_keeper(self._patience)
 
     def _connect_to_node(self) -> Channel:
@@ -154,6 +154,11 @@ class KeeperLink:
             self.withheld = True
         else:
             self.last_written = max(self.last_written, reply.step)
+
+
+def _why_no_daemon() -> str:
+    folder = wire.socket_path().parent
+    return "no daemon answers" + (f" (in a container, bind {folder})" if not os.path.isdir(folder) else "")
 
 
 def _warn(reply: Reply) -> None:

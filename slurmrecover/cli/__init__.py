@@ -6,14 +6,20 @@ from typing import Any
 import click
 
 from slurmrecover.errors import SlurmRecoverError
+from slurmrecover.version import VERSION
 
 _MODULES = {
+    "build-plugin": "build_plugin",
     "checkpoint": "checkpoint",
+    "completion": "completion",
     "config": "config",
     "daemon": "daemon",
     "demo": "demo",
+    "doctor": "doctor",
+    "drill": "drill",
     "events": "events",
     "explain": "explain",
+    "install": "install",
     "notice": "notice",
     "pause": "pause",
     "release": "release",
@@ -22,6 +28,7 @@ _MODULES = {
     "sandbox": "sandbox",
     "scan": "scan",
     "status": "status",
+    "uninstall": "install",
     "xid": "xid",
 }
 
@@ -33,7 +40,8 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        command: click.Command = getattr(import_module(f"{__name__}.{_MODULES[cmd_name]}"), cmd_name)
+        module = import_module(f"{__name__}.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name.replace("-", "_"))
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -44,6 +52,6 @@ class _LazyGroup(click.Group):
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="slurmrecover")
+@click.version_option(VERSION, prog_name="slurmrecover")
 def main() -> None:
     """Recovers Slurm jobs and nodes from GPU faults."""

@@ -52,6 +52,9 @@ def _after_reboot(state: NodeState, now: float) -> Iterator[Action]:
 
 
 def _check_after_reboot(state: NodeState, incident: Incident, now: float) -> Iterator[Action]:
+    if incident.cause.is_drill:
+        yield from repair.enter(incident, RepairPhase.RESUMING)
+        return
     incident.gpu = next((gpu for gpu in state.gpus if gpu.pci == incident.pci), None)
     is_swapped = incident.gpu is not None and all(gpu.uuid != incident.uuid for gpu in state.gpus)
     if is_swapped:
@@ -82,6 +85,9 @@ def on_release(state: NodeState, event: Released, now: float) -> Iterator[Action
             continue
         if incident.drained_at is None and not event.is_drained:
             yield from repair.enter(incident, RepairPhase.CLOSED, f"The fault of {incident.place} is forgotten.")
+            continue
+        if incident.cause.is_drill:
+            yield from repair.enter(incident, RepairPhase.RESUMING)
             continue
         incident.drained_at = now if incident.drained_at is None else incident.drained_at
         incident.by_hand, incident.rung, incident.reset_at = True, None, now

@@ -13,7 +13,7 @@ def refusal(policy: Policy, record: JobRecord) -> str | None:
     if not record.requeueable:
         return "requeueing is off for it (--no-requeue, or the cluster's default)"
     if policy.needs_opt_in and not options.asked:
-        return "this cluster restarts only jobs submitted with --comment=recover"
+        return "this cluster restarts only jobs submitted with --recover or --comment=recover"
     if restart_limit(policy, options, watched=True) == 0:
         return "it is allowed no restarts"
     return None
@@ -25,9 +25,9 @@ def restart_limit(policy: Policy, options: Options, watched: bool) -> int:
     return policy.restarts if watched else min(policy.restarts, policy.blind_restarts)
 
 
-def fruitless_runs(job: Job, previous: Interruption | None, moved: bool) -> int:
+def fruitless_runs(job: Job, previous: Interruption | None, excused: bool) -> int:
     """In a row, up to this one. A job that was held and runs again has been given a new start by a person."""
     if Poller.CHECKPOINTER in job.pollers:
         return 0
     before = previous.fruitless if previous and not (previous.acknowledged or previous.held) else 0
-    return before + (not moved)
+    return before + (not excused)

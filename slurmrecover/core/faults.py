@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 UNKNOWN_GPU = "unknown"  # for a line that gives no address
 ANY_CODE = 0
+DRILL = "drill"
 
 
 class _Ranked(Enum):
@@ -105,6 +106,7 @@ _PLACES = {
     "pcie": "the PCIe bus",
     "sxid": "the NVSwitch",
     "storage": "storage",
+    DRILL: "an imaginary GPU",
 }
 
 
@@ -135,7 +137,16 @@ class Fault(Struct, frozen=True, omit_defaults=True):
     @property
     def subject(self) -> str:
         """Faults of one subject can be one incident."""
-        return self.gpu or _SUBJECTS.get(self.kind, self.kind)
+        return f"{DRILL} {self.job}" if self.is_drill else self.gpu or _SUBJECTS.get(self.kind, self.kind)
+
+    @property
+    def is_drill(self) -> bool:
+        return self.kind == DRILL
+
+    @property
+    def is_owners_drill(self) -> bool:
+        """It must give the job nothing that its owner could not take: no fence, and no priority."""
+        return self.is_drill and not self.diagnosis.needs_repair
 
     @property
     def identity(self) -> tuple[object, ...]:

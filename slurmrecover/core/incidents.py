@@ -69,9 +69,8 @@ def _take(state: NodeState, fault: Fault) -> Iterator[Action]:
         incident, fault = origin, replace(fault, diagnosis=fault.diagnosis.disarmed())
         yield from _merge(state, incident, fault)
     else:
-        incident = _open(state, fault, incident)
-        yield _announce(state, incident, fault)
-        yield from _respond(state, incident)
+        yield from begin(state, fault, incident)
+        incident = state.incidents[fault.subject]
     if fault.diagnosis.restart is not Restart.NONE:
         yield from attribution.ask_about_failures(state)
     if fault.diagnosis.taints:
@@ -79,6 +78,12 @@ def _take(state: NodeState, fault: Fault) -> Iterator[Action]:
     for hit in state.recoveries.values():
         if hit.incident == incident.id:
             hit.codes = incident.codes
+
+
+def begin(state: NodeState, fault: Fault, earlier: Incident | None) -> Iterator[Action]:
+    incident = _open(state, fault, earlier)
+    yield _announce(state, incident, fault)
+    yield from _respond(state, incident)
 
 
 def _belongs(state: NodeState, incident: Incident, fault: Fault) -> bool:

@@ -53,7 +53,7 @@ class JobRecord(Struct, frozen=True):
 
     @property
     def queued(self) -> bool:
-        return self.pending or self.state in ("REQUEUED", "REQUEUE_HOLD", "SPECIAL_EXIT")
+        return self.pending or self.state in ("REQUEUED", "EXPEDITING", "REQUEUE_HOLD", "SPECIAL_EXIT")
 
 
 def fence_name(run: str) -> str:
@@ -126,6 +126,7 @@ class Allocation(Struct, frozen=True):
     has_constraint: bool = False
     required: tuple[str, ...] = ()
     excluded: tuple[str, ...] = ()
+    expedited: bool = False  # sbatch --requeue=expedite: Slurm puts no hold on it after a requeue
 
 
 class Capacity(Struct, frozen=True):

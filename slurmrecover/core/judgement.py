@@ -8,6 +8,7 @@ from slurmrecover.core.state import Incident, NodeState
 from slurmrecover.core.state import RepairPhase as Phase
 
 _NEXT = {Rung.RELOAD: Outcome.WANTS_RELOAD, Rung.REBOOT: Outcome.WANTS_REBOOT}
+_RUNGS = (Phase.RESETTING, Phase.RELOADING, Phase.REBOOTING)
 _FAILURES = {
     Phase.AWAITING_LINK: "it is unknown whether the link is back",
     Phase.AWAITING_IDLE: "it is unknown whether the GPU is idle",
@@ -22,7 +23,10 @@ _LOST_RECORD = Diagnosis("a drain of ours whose record is lost", scope=Scope.NOD
 
 def judge(state: NodeState, incident: Incident, result: Result, now: float) -> tuple[Outcome, str]:
     if result.seen_out_at is not None and _has_faulted_since(state, incident, result.seen_out_at):
-        ladder.forget_attempt(state, incident)
+        if incident.reset_at is None or incident.phase in _RUNGS:
+            ladder.forget_attempt(state, incident)
+        else:  # the rung was carried out, and counts against its budget
+            ladder.note_result(state, incident, "it faulted again", None)
         incident.by_hand, incident.reset_at, incident.drained_at = False, None, None
         return Outcome.FAULTED_SINCE, ""
     match incident.phase:
@@ -40,7 +44,7 @@ def judge(state: NodeState, incident: Incident, result: Result, now: float) -> t
             return Outcome.PUT_OFF, result.detail
         case Phase.AWAITING_LINK if result.outcome is Outcome.DONE:
             incident.reset_at = now
-        case Phase.RESETTING | Phase.RELOADING | Phase.REBOOTING:
+        case phase if phase in _RUNGS:
             return _rung(state, incident, result, now), result.detail
         case Phase.VERIFYING | Phase.TESTING if result.outcome in (Outcome.DONE, Outcome.FAILED):
             return _cure(state, incident, result, now)
@@ -73,6 +77,8 @@ def _drain(state: NodeState, incident: Incident, result: Result, now: float) -> 
     outcome = result.outcome
     if outcome is Outcome.OVER_BUDGET and incident.can_wait and not incident.verdict:
         return Outcome.PUT_OFF
+    if outcome is Outcome.OVER_BUDGET and incident.cause.is_drill:
+        return Outcome.WITHHELD
     incident.over_budget = outcome is Outcome.OVER_BUDGET
     if incident.over_budget:
         incident.drained_at = None
@@ -101,6 +107,8 @@ def _forget_overruled_verdicts(state: NodeState, incident: Incident) -> None:
 def _need(state: NodeState, incident: Incident) -> Outcome:
     if not incident.strongest.diagnosis.needs_repair:
         return Outcome.HARMLESS
+    if incident.cause.is_drill:
+        return Outcome.HARMLESS if incident.drained_at is None else Outcome.REHEARSED
     if incident.drained_at is None:
         return Outcome.OVER_BUDGET if incident.over_budget else Outcome.WITHHELD
     ladder.plan(state, incident)

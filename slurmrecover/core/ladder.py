@@ -15,6 +15,8 @@ _OUTLAST_A_REBOOT = (RecoveryPhase.FOLLOWING, RecoveryPhase.STARTING, RecoveryPh
 
 def plan(state: NodeState, incident: Incident) -> None:
     """Sets the mildest rung that may cure it. Without one it sets a verdict, unless it only waits for a link."""
+    if incident.cause.is_drill:
+        return
     relapse = _relapse(state, incident)
     if not incident.quarantined and (verdict := _beyond_repair(incident, relapse)):
         incident.verdict, incident.quarantined = verdict, True
@@ -37,7 +39,7 @@ def plan(state: NodeState, incident: Incident) -> None:
 
 def climb(state: NodeState, incident: Incident, flaw: str) -> Outcome:
     """The rung that was tried is no cure."""
-    _note_result(state, incident, flaw, None)
+    note_result(state, incident, flaw, None)
     incident.flaw = flaw
     if incident.by_hand or incident.rung is None:
         incident.verdict = incident.verdict or flaw
@@ -77,8 +79,8 @@ def would_cut_a_recovery_short(state: NodeState, incident: Incident) -> bool:
 
 def may_reset_early(state: NodeState, gpu: Gpu, now: float) -> bool:
     """A reset that can wait leaves the last of the budget to one that cannot."""
-    resets = [each for each in _counted(state, Rung.RESET, state.epoch + now) if each.part == gpu.uuid]
-    return not gpu.amd and len(resets) < max(state.policy.resets - 1, min(state.policy.resets, 1))
+    resets = used(state, Rung.RESET, gpu.uuid, state.epoch + now)
+    return not gpu.amd and resets < max(state.policy.resets - 1, min(state.policy.resets, 1))
 
 
 def note_attempt(state: NodeState, incident: Incident, now: float) -> None:
@@ -98,7 +100,7 @@ def forget_attempt(state: NodeState, incident: Incident) -> None:
 def note_cure(state: NodeState, incident: Incident, now: float) -> None:
     if incident.by_hand and incident.rung is None:  # released, so its history begins again
         state.attempts = tuple(each for each in state.attempts if each.part != incident.part or not each.result)
-    _note_result(state, incident, "verified", state.epoch + now)
+    note_result(state, incident, "verified", state.epoch + now)
     incident.quarantined = False
     forget_put_off(state, incident)
 
@@ -113,7 +115,7 @@ def probation_ends(state: NodeState, part: str) -> float | None:
     return cure.cured_wall + state.policy.probation if cure and cure.cured_wall is not None else None
 
 
-def _note_result(state: NodeState, incident: Incident, result: str, cured_wall: float | None) -> None:
+def note_result(state: NodeState, incident: Incident, result: str, cured_wall: float | None) -> None:
     state.attempts = tuple(
         replace(each, result=result, cured_wall=cured_wall)
         if each.incident == incident.id and not each.result
@@ -173,19 +175,23 @@ def _counted(state: NodeState, rung: Rung, wall: float) -> list[Attempt]:
     return [each for each in state.attempts if each.rung is rung and not each.by_hand and each.wall > since]
 
 
-def _limit(state: NodeState, rung: Rung) -> int:
+def limit(state: NodeState, rung: Rung) -> int:
     return state.policy.resets if rung is Rung.RESET else state.policy.reboots
 
 
+def used(state: NodeState, rung: Rung, part: str, wall: float) -> int:
+    """Resets count for each part, and the others for the node."""
+    return sum(rung is not Rung.RESET or each.part == part for each in _counted(state, rung, wall))
+
+
 def _is_affordable(state: NodeState, incident: Incident, rung: Rung) -> bool:
-    counted = _counted(state, rung, state.epoch + incident.last_at)
-    return sum(rung is not Rung.RESET or each.part == incident.part for each in counted) < _limit(state, rung)
+    return used(state, rung, incident.part, state.epoch + incident.last_at) < limit(state, rung)
 
 
 def _why_none(state: NodeState, incident: Incident, relapse: Attempt | None, spent: list[Rung]) -> str:
     if spent:
         whose = "it" if spent[0] is Rung.RESET else "the node"
-        return f"{whose} has used its budget of {spent[0].value}s ({_limit(state, spent[0])}), so it is quarantined"
+        return f"{whose} has used its budget of {spent[0].value}s ({limit(state, spent[0])}), so it is quarantined"
     if relapse:
         return f"it failed again on probation, after {NAMES[relapse.rung]}, so it is quarantined"
     if incident.flaw:

@@ -38,6 +38,7 @@ class Outcome(Enum):
     WANTS_REBOOT = "wants-reboot"
     WANTS_TEST = "wants-test"
     WANTS_HOLD = "wants-hold"
+    REHEARSED = "rehearsed"
     LINK_DOWN = "link-down"
     WANTS_GRACE = "wants-grace"
     REPAIR_EXPECTED = "repair-expected"
@@ -152,6 +153,12 @@ class FaultSeen(Struct, frozen=True):
     fault: Fault
 
 
+class Drilled(Struct, frozen=True):
+    job: int
+    drains: bool
+    wall: float
+
+
 class JobSeen(Struct, frozen=True):
     """From a hook, or from Slurm when the prolog was missed."""
 
@@ -206,4 +213,4 @@ class Finished(Struct, frozen=True):
 
 
 JobEvent = JobSeen | JobPolled | JobReported | JobEnded
-Event = Started | Reconfigured | FaultSeen | JobEvent | PauseSet | Released | Remark | Finished
+Event = Started | Reconfigured | FaultSeen | Drilled | JobEvent | PauseSet | Released | Remark | Finished

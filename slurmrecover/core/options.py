@@ -1,4 +1,4 @@
-"""What a job asks for with `--comment=recover[=restarts=N,signal=[B:]NAME,grace=SECONDS]`."""
+"""What a job asks for with `recover[=restarts=N,signal=[B:]NAME,grace=SECONDS]`. plugins/recover.c checks the same."""
 
 import re
 from typing import Any

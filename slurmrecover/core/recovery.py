@@ -35,6 +35,7 @@ _NO_ANSWER = (Phase.RELEASING, "Could not look for a spare, so job {job} waits i
 TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
     Phase.FENCING: {
         Outcome.DONE:        (Phase.REQUEUEING, "Fenced job {job}'s nodes, so that no other job takes them."),
+        Outcome.REHEARSED:   (Phase.REQUEUEING, ""),
         Outcome.WANTS_GRACE: (Phase.NOTIFYING, "Job {job} saves its own state, and gets {grace:g} s. {detail}"),
         Outcome.FOREIGN:     (Phase.FOLLOWING, "Another node's daemon is recovering job {job}."),
         Outcome.WITHHELD:    (Phase.CLOSED, "Would have requeued job {job}, but {detail}."),
@@ -70,6 +71,8 @@ TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
     },
     Phase.FLUSHING: {
         Outcome.DONE:        (Phase.KEEPING_OUTPUT, "Job {job} has ended on all its nodes."),
+        Outcome.SPARE:       (Phase.KEEPING_OUTPUT, "A spare node is free, and job {job}'s requeue is expedited."),
+        Outcome.BLOCKED:     (Phase.FLUSHING, ""),
         Outcome.STUCK:       (Phase.UNSTICKING, "Job {job}'s processes on this node do not end."),
         Outcome.ALREADY:     (Phase.FINISHING, "Job {job} restarted."),
         Outcome.GONE:        (Phase.FINISHING, _LEFT),
@@ -81,6 +84,8 @@ TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
     },
     Phase.KEEPING_OUTPUT: {
         Outcome.WANTS_HOLD:  (Phase.PARKING, ""),
+        Outcome.REHEARSED:   (Phase.RELEASING, ""),
+        Outcome.SPARE:       (Phase.RELEASING, ""),
         None:                (Phase.PLACING, ""),
     },
     Phase.PARKING: {
@@ -153,13 +158,14 @@ def begin(
     record, share = occupant.record, occupant.allocation.share
     options = parse_options(record.comment)
     previous = entry_for(record.admin_comment, record.restarts - 1)
-    fruitless = consent.fruitless_runs(job, previous, moved)
+    fruitless = consent.fruitless_runs(job, previous, moved or cause.is_drill)
     watched = bool(job.pollers or job.has_keeper or options.signal or (previous and previous.watched))
-    held = not moved and fruitless > consent.restart_limit(state.policy, options, watched)
+    held = not (moved or cause.is_drill) and fruitless > consent.restart_limit(state.policy, options, watched)
     # A second fault can come before the first one's boost is taken back.
     inherited = previous if previous and previous.boosted and record.priority == TOP_PRIORITY else None
+    may_boost = state.policy.boost and not held and not cause.is_owners_drill
     remarks = options.problems
-    if state.node in occupant.allocation.required:
+    if state.node in occupant.allocation.required and not cause.is_drill:
         remarks += (f"It asked for {state.node} by name, so it can restart only when that node is back.",)
     recovery = Recovery(
         record=record,
@@ -178,14 +184,16 @@ def begin(
         watched=watched,
         held=held,
         moved=moved,
-        boosted=inherited is not None or (state.policy.boost and not held and record.priority != TOP_PRIORITY),
+        boosted=inherited is not None or (may_boost and record.priority != TOP_PRIORITY),
         nice=inherited.nice if inherited else record.nice,
+        expedited=occupant.allocation.expedited,
         remarks=remarks,
     )
     if recovery.key in state.recoveries:  # two components of a heterogeneous job share this node
         return
     state.recoveries[recovery.key] = recovery
-    how = "is in the way of the repair of" if moved else "was using" if cause.gpu else "is hit by the fault of"
+    uses = cause.gpu or cause.is_drill
+    how = "is in the way of the repair of" if moved else "was using" if uses else "is hit by the fault of"
     found = f"Job {record.whole} {how} {recovery.place}"
     if refusal := consent.refusal(state.policy, record):
         yield from enter(state, recovery, Phase.FINISHING, f"{found} but is not restarted: {refusal}.", now)
@@ -211,6 +219,8 @@ def enter(state: NodeState, recovery: Recovery, phase: Phase, sentence: str, now
         del state.recoveries[recovery.key]
         if (job := state.jobs.get(recovery.record.id)) and job.hit and not state.recoveries_of(job.id):
             job.story = story(recovery)
+            # A job that a drill has left running must still be recovered from a real fault.
+            job.hit = job.ending or not recovery.cause.is_drill or Phase.FLUSHING in recovery.entered
     else:
         yield action(recovery)
 
@@ -240,7 +250,7 @@ def advance(state: NodeState, recovery: Recovery, result: Result, now: float) ->
 
 def _judge(state: NodeState, recovery: Recovery, outcome: Outcome) -> Outcome:
     match recovery.phase, outcome:
-        case Phase.FENCING, Outcome.DONE | Outcome.FAILED:
+        case Phase.FENCING, Outcome.DONE | Outcome.FAILED | Outcome.REHEARSED:
             recovery.fenced = outcome is Outcome.DONE
             if recovery.record.running and (recovery.grace or recovery.options.signal):
                 return Outcome.WANTS_GRACE
@@ -248,8 +258,15 @@ def _judge(state: NodeState, recovery: Recovery, outcome: Outcome) -> Outcome:
             recovery.fenced, recovery.outcome = True, ""
         case Phase.UNSTICKING, Outcome.BUSY | Outcome.BLOCKED | Outcome.FOREIGN:
             recovery.fenced = False
+        case Phase.FLUSHING, _ if recovery.expedited and outcome is not Outcome.SPARE:
+            recovery.expedited = False
+            return Outcome.BLOCKED
+        case Phase.KEEPING_OUTPUT, _ if recovery.expedited:
+            return Outcome.SPARE
         case Phase.KEEPING_OUTPUT, _ if recovery.held:
             return Outcome.WANTS_HOLD
+        case Phase.KEEPING_OUTPUT, _ if recovery.cause.is_owners_drill:
+            return Outcome.REHEARSED
         case Phase.PLACING | Phase.HOLDING, Outcome.SPARE:
             recovery.exclude_node = True
         case Phase.PLACING | Phase.HOLDING, _ if repair.is_unguarded(state):
@@ -283,6 +300,7 @@ def story(recovery: Recovery) -> Interruption:
         watched=recovery.watched,
         held=recovery.held,
         moved=recovery.moved,
+        drill=cause.is_drill,
         boosted=recovery.boosted,
         nice=recovery.nice,
         phases=_durations(recovery),

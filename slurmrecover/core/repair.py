@@ -39,6 +39,7 @@ TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
         Outcome.OVER_BUDGET:  (Phase.AWAITING_BUDGET, ""),
         Outcome.WITHHELD:     (Phase.WITHHELD, "Would have kept the node out{plan}."),
         Outcome.CONDEMNED:    _STAYS_OUT,
+        Outcome.REHEARSED:    (Phase.RESUMING, "A real fault would be repaired now."),
         Outcome.LINK_DOWN:    (Phase.AWAITING_LINK, "The node stays out until its link is back."),
         None:                 (Phase.INSPECTING, ""),
     },
@@ -118,6 +119,7 @@ TABLE: dict[Phase, dict[Outcome | None, tuple[Phase, str]]] = {
 }
 # fmt: on
 
+DRILL_REASON = f"{REASON_PREFIX} drill; nothing is broken, and the node returns in a moment"
 CHECKING = (Phase.VERIFYING, Phase.TESTING)
 _RUNGS = (Phase.RESETTING, Phase.RELOADING, Phase.REBOOTING)
 _PLANS = {
@@ -135,6 +137,11 @@ def is_active(incident: Incident) -> bool:
 def is_parked(incident: Incident) -> bool:
     """Nothing happens to it until the hardware or a person acts."""
     return not is_active(incident) or incident.phase is Phase.AWAITING_LINK
+
+
+def holding(state: NodeState) -> list[Incident]:
+    """Those for which the node is out of service, also under another's drain."""
+    return [each for each in state.open_repairs() if each.drained_at is not None and each.phase is not Phase.RESUMING]
 
 
 def is_unguarded(state: NodeState) -> bool:
@@ -163,6 +170,8 @@ def another_keeps_node_out(state: NodeState, incident: Incident) -> bool:
 
 def drain_reason(incident: Incident) -> str:
     """`sinfo -R` shows 20 characters by default, which is just enough for the prefix and the Xid."""
+    if incident.cause.is_drill:
+        return DRILL_REASON
     return f"{REASON_PREFIX} {incident.summary}; {incident.verdict or _PLANS[incident.rung]}"
 
 

@@ -232,6 +232,7 @@ class Recovery(Struct):
     phase: RecoveryPhase = RecoveryPhase.FENCING
     entered: dict[RecoveryPhase, float] = field(default_factory=dict)
     fenced: bool = False
+    expedited: bool = False  # it is to start again at the instant that its epilog here ends
     saving_steps: tuple[str, ...] = ()
     exclude_node: bool = False
     saved_step: int | None = None

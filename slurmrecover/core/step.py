@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from slurmrecover.core import attribution, comeback, incidents, pages, recovery, repair
+from slurmrecover.core import attribution, comeback, drill, incidents, pages, recovery, repair
 from slurmrecover.core.faults import Remedy
 from slurmrecover.core.messages import (
     Action,
     AmendTrail,
     Answered,
+    Drilled,
     Event,
     FaultSeen,
     Finished,
@@ -48,6 +49,12 @@ def holds_epilog(state: NodeState, job_id: int) -> bool:
     return draining or unattributed or any(each.phase in recovery.UNDECIDED for each in state.recoveries_of(job_id))
 
 
+def times_epilogs_end(state: NodeState, job_id: int) -> bool:
+    """The end of a job's last epilog sets off the scheduler at once, so an expedited job must be ready by then."""
+    before_start = (RecoveryPhase.FLUSHING, RecoveryPhase.KEEPING_OUTPUT, RecoveryPhase.RELEASING)
+    return any(each.expedited and each.phase in before_start for each in state.recoveries_of(job_id))
+
+
 def asked_to_stop(state: NodeState, job_id: int) -> Recovery | None:
     told = (RecoveryPhase.NOTIFYING, RecoveryPhase.GRACE, RecoveryPhase.REQUEUEING)
     return next((each for each in state.recoveries_of(job_id) if each.phase in told and each.grace), None)
@@ -67,6 +74,8 @@ def _handle(state: NodeState, event: Event, now: float) -> Iterator[Action]:
             yield from pages.on_fault(state, fault)
             if fault.diagnosis.remedy is Remedy.RESET_WHEN_IDLE:
                 yield from incidents.start_resets_that_can_wait(state, now)
+        case Drilled():
+            yield from drill.begin(state, event, now)
         case Finished(action, result):
             yield from _on_result(state, action, result, now)
         case JobSeen():
@@ -118,6 +127,7 @@ def _on_survey(state: NodeState, incident: Incident, result: Result, now: float)
         yield from attribution.on_survey(state, incident, result.occupants, now)
     else:
         yield Note("node", f"Could not find this node's jobs: {result.detail}", incident=incident.id)
+    drill.spend(incident)
 
 
 def _on_job(state: NodeState, event: JobSeen, now: float) -> Iterator[Action]:

@@ -31,6 +31,7 @@ class Interruption(Struct, frozen=True, omit_defaults=True):
     watched: bool = False  # its progress can be seen
     held: bool = False  # it has had its restarts
     moved: bool = False  # the fault did not hit it, but it was in the way of the repair
+    drill: bool = False
     boosted: bool = False  # the top priority is ours to take back, and `nice` to put back
     nice: int = 0
     phases: dict[str, float] = {}

@@ -20,7 +20,7 @@ class Aftercare:
         self._slurm = context.slurm
 
     async def amend_trail(self, amendment: AmendTrail) -> Result:
-        self._context.gate.check("requeue")
+        self._context.gate.check("requeue", is_drill=True)
         resumed = amendment.resumed_step is not None
         async for _ in looks(now() + _TRAIL_SECONDS):
             job = await self._slurm.job(amendment.job)
@@ -29,6 +29,7 @@ class Aftercare:
                 return Result(Outcome.GONE)
             # A restarted job waits for the leader's last word, which could otherwise overwrite its own.
             if entry and (entry.outcome or not resumed):
+                self._context.gate.check("requeue", is_drill=entry.drill)
                 entry = replace(entry, acknowledged=amendment.acknowledged, resumed_step=amendment.resumed_step)
                 await self._slurm.set_admin_comment(job, with_entry(job.admin_comment, entry))
                 self._context.changed.ring()
@@ -36,12 +37,12 @@ class Aftercare:
         return Result(Outcome.TIMEOUT)
 
     async def greet(self, job_id: int) -> Result:
-        if not self._context.acts:
-            return Result(Outcome.WITHHELD)
         job = await self._slurm.job(job_id)
         entry = entry_for(job.admin_comment, job.restarts - 1) if job else None
         if job is None or entry is None or "requeue" not in entry.phases or "+" in job.target.removesuffix("+0"):
             return Result(Outcome.GONE)
+        if not self._context.may_finish(entry.drill):
+            return Result(Outcome.WITHHELD)
         try:
             await self._settle_output(job, entry)
         finally:
@@ -71,7 +72,7 @@ class Aftercare:
         await self._slurm.set_admin_comment(job, with_entry(job.admin_comment, entry))
 
     async def see_off(self, action: SeeOff) -> Result:
-        if not self._context.acts:
+        if not self._context.may_finish(is_drill=False):
             return Result(Outcome.WITHHELD)
         async for _ in looks(now() + _HOOK_SECONDS):
             job = await self._slurm.job(action.job)

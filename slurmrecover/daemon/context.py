@@ -69,10 +69,9 @@ class Context:
     def config(self) -> Config:
         return self.settings.now
 
-    @property
-    def acts(self) -> bool:
-        """Whether it may finish what a recovery has begun, which a pause does not forbid."""
-        return self.config.mode is not Mode.OBSERVE and self.config.actions.requeue
+    def may_finish(self, is_drill: bool) -> bool:
+        """What a recovery has begun, which a pause does not forbid."""
+        return (is_drill or self.config.mode is not Mode.OBSERVE) and self.config.actions.requeue
 
     def receipt(self, name: str) -> Path:
         return Path(self.config.paths.run, "receipts", name)

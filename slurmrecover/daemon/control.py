@@ -6,12 +6,11 @@ import msgspec
 
 from slurmrecover import wire
 from slurmrecover.core.messages import PauseSet, Released
-from slurmrecover.daemon import reports
+from slurmrecover.daemon import drills
 from slurmrecover.daemon.evidence import Evidence
 from slurmrecover.daemon.executor import Executor
 from slurmrecover.daemon.job_service import JobService
 from slurmrecover.daemon.journal import Journal
-from slurmrecover.daemon.sources import Sources
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.slurm.protocol import Slurm
 
@@ -21,7 +20,7 @@ class Control:
         self,
         executor: Executor,
         journal: Journal,
-        sources: Sources,
+        status: Callable[[], wire.Status],
         jobs: JobService,
         evidence: Evidence,
         slurm: Slurm,
@@ -29,7 +28,7 @@ class Control:
     ) -> None:
         self._executor = executor
         self._journal = journal
-        self._sources = sources
+        self._status = status
         self._jobs = jobs
         self._evidence = evidence
         self._slurm = slurm
@@ -64,6 +63,8 @@ class Control:
                 return await self._jobs.poll(request, owner)
             case wire.Report():
                 await self._jobs.report(request, owner)
+            case wire.Drill():
+                await drills.start(request, owner, self._executor, self._jobs.occupants)
             case wire.AskStatus():
                 return self._status()
             case wire.AskEvents(after, limit):
@@ -71,8 +72,3 @@ class Control:
             case wire.AskHistory(job):
                 return wire.History(self._journal.stories(job, owner))
         return wire.Done()
-
-    def _status(self) -> wire.Status:
-        self._journal.mend()
-        problems = [self._journal.problem] if self._journal.problem else []
-        return reports.status(self._executor.state, self._executor.gate.mode.value, self._sources.status(), problems)

@@ -61,7 +61,7 @@ class Drains:
             return None  # someone has just resumed it, so it needs a ticket after all
         if node.out_of_service and not node.ours:
             return Result(Outcome.FOREIGN)
-        if node.ours and incident.phase is RepairPhase.DRAINING:
+        if node.ours and incident.phase is RepairPhase.DRAINING and node.reason != repair.DRILL_REASON:
             return Result(Outcome.ALREADY, node.reason)
         await self._slurm.drain(self._node, repair.drain_reason(incident))
         return Result(Outcome.DONE)

@@ -13,11 +13,11 @@ from slurmrecover.daemon.host import ThisHost
 from slurmrecover.daemon.journal import Journal
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.node.inventory import read_text, slot_of
-from slurmrecover.slurm.commands import SlurmCommands
+from slurmrecover.slurm.protocol import Slurm
 
 
 class Evidence:
-    def __init__(self, config: Config, journal: Journal, slurm: SlurmCommands, host: ThisHost) -> None:
+    def __init__(self, config: Config, journal: Journal, slurm: Slurm, host: ThisHost) -> None:
         self._sysfs = Path(config.paths.sysfs)
         self._driver_proc = Path(config.paths.driver_proc)
         self._journal = journal

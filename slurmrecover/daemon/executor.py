@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 import structlog
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from slurmrecover.config import Settings
 from slurmrecover.core.messages import (
+    Action,
     AmendTrail,
     Answered,
     Event,
@@ -52,6 +53,7 @@ class Executor:
         self.state = journal.saved_state
         self.cursor = journal.saved_cursor
         self.changed = Bell()
+        self.observers: list[Callable[[Event, Sequence[Action]], None]] = []
         self.gate = Gate(settings, slurm, lambda: self.state, self.dispatch)
         self._journal = journal
         self._settings = settings
@@ -64,13 +66,18 @@ class Executor:
         self._running: dict[str, asyncio.Task[None]] = {}
         self._changes_of_permission = 0
 
-    def _make_durable(self) -> bool:
+    def save(self) -> None:
         self._journal.record(self.state, self.cursor, ())
+
+    def _make_durable(self) -> bool:
+        self.save()
         return self._journal.sync()
 
     def dispatch(self, event: Event) -> None:
         self._changes_of_permission += isinstance(event, PauseSet | Reconfigured)
         self.state, actions = step(self.state, event, now())
+        for observe in self.observers:
+            observe(event, actions)
         if isinstance(event, FaultSeen) and not actions:
             return  # a repeat, of which a sick GPU prints thousands
         notes = [action for action in actions if isinstance(action, Note)]

@@ -31,17 +31,21 @@ class Gate:
         state = self._state()
         return Mode.PAUSED if state.paused or state.cluster_paused else self._settings.now.mode
 
-    def check(self, deed: permission.Deed | None, partitions: Sequence[str] | None = None) -> None:
+    def check(
+        self, deed: permission.Deed | None, partitions: Sequence[str] | None = None, is_drill: bool = False
+    ) -> None:
         """By what is known, without asking Slurm."""
         if self._state().paused:
             raise permission.WithheldError("the mode is paused")
-        permission.require(self._settings.now, deed, partitions)
+        permission.require(self._settings.now, deed, partitions, is_drill)
 
-    async def require(self, deed: permission.Deed | None, partitions: Sequence[str] | None = None) -> None:
-        self.check(deed, partitions)
+    async def require(
+        self, deed: permission.Deed | None, partitions: Sequence[str] | None = None, is_drill: bool = False
+    ) -> None:
+        self.check(deed, partitions, is_drill)
         if PAUSE in await self.reservations():
             raise permission.WithheldError("the whole cluster is paused")
-        self.check(deed, partitions)
+        self.check(deed, partitions, is_drill)
 
     async def reservations(self) -> dict[str, tuple[str, ...]]:
         """As of a moment ago, since the steps of one recovery come within milliseconds."""

@@ -129,7 +129,9 @@ class ThisHost:
         settings, uuids = self._settings.now.repair, ",".join(gpu.uuid for gpu in gpus)
         if settings.check:
             words = shlex.split(settings.check)
-            await tools.run([word.replace("{gpus}", uuids) for word in words], settings.check_timeout)
+            await tools.run(
+                [word.replace("{gpus}", uuids) for word in words], settings.check_timeout, ends_with_us=True
+            )
 
     async def take_offline(self, page: int) -> bool:
         paths = Path(self._paths.sysfs), Path(self._paths.page_flags)

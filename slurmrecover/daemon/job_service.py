@@ -8,7 +8,7 @@ from slurmrecover.config import Settings
 from slurmrecover.core.attribution import is_later_run
 from slurmrecover.core.messages import JobEnded, JobPolled, JobReported, JobSeen
 from slurmrecover.core.state import Job, RecoveryPhase
-from slurmrecover.core.step import asked_to_stop, holds_epilog
+from slurmrecover.core.step import asked_to_stop, holds_epilog, times_epilogs_end
 from slurmrecover.daemon.executor import Executor
 from slurmrecover.daemon.keepers import Keepers
 from slurmrecover.daemon.occupants import Occupants
@@ -29,7 +29,7 @@ class JobService:
         self._executor = executor
         self._sources = sources
         self._keepers = keepers
-        self._occupants = occupants
+        self.occupants = occupants
         self._lookup = asyncio.Lock()
         self._looked_up = -_SECONDS_BETWEEN_LOOKUPS
 
@@ -60,6 +60,9 @@ class JobService:
                 break
             await executor.changed.wait(remaining)
         await self._end(request.job)
+        deadline = min(now() + _DECISION_SECONDS, began + self.longest_epilog)
+        while times_epilogs_end(executor.state, request.job) and now() < deadline:
+            await executor.changed.wait(deadline - now())
 
     async def _end(self, job_id: int) -> None:
         job = self._executor.state.jobs.get(job_id)
@@ -70,7 +73,7 @@ class JobService:
         """Those whose prolog or epilog ran while no daemon did."""
         if (known := dict(self._executor.state.jobs)) or runs_jobs:
             with contextlib.suppress(SlurmError):
-                present = {occupant.record.id: occupant.record for occupant in await self._occupants.find()}
+                present = {occupant.record.id: occupant.record for occupant in await self.occupants.find()}
                 for job in known.values():
                     ended = job.id not in present or is_later_run(present[job.id], job)
                     if ended and self._executor.state.jobs.get(job.id) == job:
@@ -123,7 +126,7 @@ class JobService:
             await self._learn_jobs()
 
     async def _learn_jobs(self) -> None:
-        for occupant in await self._occupants.find():
+        for occupant in await self.occupants.find():
             record, gpus = occupant.record, occupant.allocation.gpus
             if record.running and gpus is not None:
                 self._executor.dispatch(JobSeen(record.id, record.uid, gpus, record.restarts))

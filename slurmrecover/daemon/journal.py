@@ -43,10 +43,11 @@ _log = structlog.get_logger()
 
 
 class Cursor(msgspec.Struct):
-    """How far the state takes account of the kernel's messages."""
+    """How far the kernel's messages have been read, and our events posted."""
 
     record: int = -1  # of /dev/kmsg, in this boot
     syslog: Place | None = None
+    posted: int | None = None  # None while there is no webhook
 
 
 class Journal:
@@ -206,6 +207,21 @@ class Journal:
             {"after": after, "owner": owner, "limit": limit},
         )
         return [wire.JournalEvent(*row) for row in rows][::-1]
+
+    def last_event(self) -> int:
+        return int(self._read("SELECT COALESCE(MAX(id), 0) FROM events", {})[0][0])
+
+    def since(self, after: int, limit: int) -> list[wire.JournalEvent]:
+        """The oldest ones."""
+        query = "SELECT id, at, kind, text, incident, job FROM events WHERE id > :after ORDER BY id LIMIT :limit"
+        return [wire.JournalEvent(*row) for row in self._read(query, {"after": after, "limit": limit})]
+
+    def was_acted_on(self, fault: wire.JournalEvent) -> bool:
+        query = (
+            "SELECT 1 FROM events "
+            "WHERE id BETWEEN :id - 1000 AND :id + 1000 AND incident = :incident AND kind != 'fault' LIMIT 1"
+        )
+        return bool(self._read(query, {"id": fault.id, "incident": fault.incident}))
 
     def stories(self, job: int, owner: int | None) -> list[Interruption]:
         rows = self._read(

@@ -14,6 +14,7 @@ from slurmrecover.config import Keeper, Settings
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.keeper import protocol
 from slurmrecover.node.processes import as_user
+from slurmrecover.own_units import in_scope
 from slurmrecover.text import printable
 
 _FOLDER = "keepers"
@@ -125,18 +126,8 @@ def _spawn(path: Path, job: int, uid: int, limits: Keeper) -> subprocess.Popen[b
         "slurmrecover.keeper",
         *map(str, (limits.threads, limits.connections, memory)),
     ]
-    command = as_user(uid, command)
-    if "INVOCATION_ID" in os.environ and Path("/run/systemd/system").is_dir():
-        # A unit of its own, or systemd would kill it with the daemon.
-        command = [
-            "systemd-run",
-            "--scope",
-            "--quiet",
-            f"--unit=slurmrecover-keeper-{job}-{time.time_ns()}",
-            f"--property=TasksMax={_THREADS_A_CONNECTION * (limits.connections + limits.threads)}",
-            f"--property=MemoryMax={_OWN_MEMORY}",
-            *command,
-        ]
+    tasks = _THREADS_A_CONNECTION * (limits.connections + limits.threads)
+    command = in_scope(f"keeper-{job}", as_user(uid, command), f"TasksMax={tasks}", f"MemoryMax={_OWN_MEMORY}")
     path.unlink(missing_ok=True)
     with protocol.new_socket() as listener:
         listener.bind(str(path))

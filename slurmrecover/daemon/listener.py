@@ -21,7 +21,14 @@ _CLIENT_SECONDS = 5.0
 _CONNECTIONS_A_USER, _CONNECTIONS = 128, 512
 _POINTS_A_SECOND, _BURST_SECONDS = 500.0, 4.0
 # These read the journal or call Slurm. Any other request costs one point.
-_POINTS = {wire.AskEvents: 100, wire.AskHistory: 50, wire.Report: 100, wire.AskKeeper: 5, wire.AskStatus: 5}
+_POINTS = {
+    wire.Drill: 500,
+    wire.AskEvents: 100,
+    wire.AskHistory: 50,
+    wire.Report: 100,
+    wire.AskKeeper: 5,
+    wire.AskStatus: 5,
+}
 _decode = msgspec.json.Decoder(wire.Request).decode
 Answer = Callable[[wire.Request, int | None, Callable[[msgspec.Struct], None]], Awaitable[msgspec.Struct]]
 

@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import os
 import signal
-import socket
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +16,7 @@ from slurmrecover.config import Config
 from slurmrecover.core.faults import Gpu
 from slurmrecover.core.messages import Remark, Started
 from slurmrecover.core.state import RepairPhase
+from slurmrecover.daemon import logs
 from slurmrecover.daemon.control import Control
 from slurmrecover.daemon.evidence import Evidence
 from slurmrecover.daemon.executor import Executor
@@ -27,44 +26,28 @@ from slurmrecover.daemon.journal import Journal
 from slurmrecover.daemon.keepers import Keepers
 from slurmrecover.daemon.listener import Listener
 from slurmrecover.daemon.occupants import Occupants
+from slurmrecover.daemon.outlets import Outlets
 from slurmrecover.daemon.reloader import Reloader
+from slurmrecover.daemon.service_manager import ServiceManager
 from slurmrecover.daemon.sources import Sources
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.node.inventory import boot_id, list_gpus
 from slurmrecover.node.processes import is_running
 from slurmrecover.rules.book import Rulebook
-from slurmrecover.slurm import gres
-from slurmrecover.slurm.commands import SlurmCommands
+from slurmrecover.slurm import backends, gres
+from slurmrecover.slurm.protocol import Slurm
 
 _STOP_SECONDS = 5.0
 
 
-class _Log(structlog.WriteLogger):
-    def msg(self, message: str) -> None:
-        """A journald that is down must not stop a recovery."""
-        with contextlib.suppress(OSError):
-            super().msg(message)
-
-    info = warning = error = exception = msg
-
-
 def run(path: Path | None) -> None:
     """Without a path, the default config is read if there is one."""
-    renderer = structlog.processors.LogfmtRenderer(key_order=["timestamp", "level", "event"])
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="iso"),
-            structlog.processors.format_exc_info,
-            renderer,
-        ],
-        logger_factory=lambda: _Log(sys.stderr),
-    )
+    logs.configure()
     os.umask(0o022)
     asyncio.run(_serve(path))
 
 
-async def _find_gpus(config: Config, node: str, slurm: SlurmCommands) -> tuple[Gpu, ...]:
+async def _find_gpus(config: Config, node: str, slurm: Slurm) -> tuple[Gpu, ...]:
     gpus = list_gpus(Path(config.paths.driver_proc), Path(config.paths.sysfs))
     if config.gpus.gres_order:
         return gres.with_gres_indexes(gpus, gres.devices_of(gpus, config.gpus.gres_order))
@@ -73,12 +56,16 @@ async def _find_gpus(config: Config, node: str, slurm: SlurmCommands) -> tuple[G
 
 
 async def _serve(path: Path | None) -> None:
-    reloader = Reloader(path)
+    manager, reloader = ServiceManager(), Reloader(path)
+    async with backends.connected(reloader.settings.now.slurm) as slurm:
+        await _serve_with(slurm, manager, reloader)
+
+
+async def _serve_with(slurm: Slurm, manager: ServiceManager, reloader: Reloader) -> None:
     settings, config = reloader.settings, reloader.settings.now
     rules = Rulebook(config.rules)
-    node = config.slurm.node or socket.gethostname().partition(".")[0]
+    node = config.slurm.node_name
     journal = Journal(Path(config.paths.state))
-    slurm = SlurmCommands(config.slurm)
     run_folder = Path(config.paths.run)
     with contextlib.suppress(SlurmRecoverError):  # a daemon that died in mid-reload has left the driver unloaded
         await ThisHost.holders_of(config).restore(only_driver=True)
@@ -89,9 +76,12 @@ async def _serve(path: Path | None) -> None:
         keepers = Keepers(run_folder, settings)
         host = ThisHost(settings, sources, keepers)
         executor = Executor(settings, node, journal, slurm, host)
-        jobs = JobService(settings, executor, sources, keepers, Occupants(slurm, node))
+        jobs = JobService(settings, executor, sources, keepers, Occupants(slurm, node, run_folder))
         reload = partial(reloader.reload, executor, sources)
-        control = Control(executor, journal, sources, jobs, Evidence(config, journal, slurm, host), slurm, reload)
+        outlets = Outlets(settings, executor, journal, sources, manager)
+        control = Control(
+            executor, journal, outlets.status, jobs, Evidence(config, journal, slurm, host), slurm, reload
+        )
         listener = Listener(run_folder, control.answer)
     except OSError as error:
         raise SlurmRecoverError(
@@ -104,7 +94,7 @@ async def _serve(path: Path | None) -> None:
     executor.dispatch(Started(node, boot_id(), config.policy, gpus, time.time()))
     for news in journal.news:
         executor.dispatch(Remark("alert", news))
-    watching = [*sources.start(executor.cursor, executor.dispatch), *listener.run()]
+    watching = [*sources.start(executor.cursor, executor.dispatch), *listener.run(), *outlets.watchers()]
     watchers = [asyncio.create_task(each) for each in (*watching, executor.gate.watch_pause(executor.changed))]
     told = asyncio.create_task(_until_told_to_stop(reload))
     chores = [
@@ -112,9 +102,11 @@ async def _serve(path: Path | None) -> None:
         for each in (jobs.catch_up_with_jobs(is_running("slurmstepd")), _restore_holders(host, executor))
     ]
     structlog.get_logger().info("Watching", node=node, gpus=len(gpus), mode=executor.gate.mode.value)
+    manager.tell("READY=1")
     # A watcher ends only by a bug, and a restart is better than a daemon that is blind without knowing it.
     ended, _ = await asyncio.wait([told, *watchers], return_when=asyncio.FIRST_COMPLETED)
 
+    manager.tell("STOPPING=1")
     listener.close()
     await executor.stop()
     journal.sync()

@@ -1,15 +1,15 @@
 """Watches the InfiniBand ports."""
 
 import asyncio
-import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
 from slurmrecover import wire
 from slurmrecover.config import Config
 from slurmrecover.core.ports import PortWatch
+from slurmrecover.daemon.threads import on_own_thread
 from slurmrecover.daemon.waiting import Bell
 from slurmrecover.node.infiniband import port_states
 
@@ -31,7 +31,8 @@ class PortSource:
 
     async def run(self) -> None:
         while True:
-            states = await self._look() if (self._sysfs / "class/infiniband").exists() else {}
+            has_ports = (self._sysfs / "class/infiniband").exists()
+            states = await on_own_thread(partial(port_states, self._sysfs)) if has_ports else {}
             active = {port for port, is_up in states.items() if is_up}
             self._unreadable = sorted(port for port, is_up in states.items() if is_up is None)
             now = self._looked_at = time.monotonic()
@@ -57,14 +58,3 @@ class PortSource:
             return wire.Source("ports", False, f"the state of {', '.join(self._unreadable)} cannot be read")
         ports = [port + " (down)" * (port not in self._watch.active) for port in sorted(self._known)]
         return wire.Source("ports", True, ", ".join(ports)) if ports else None
-
-    async def _look(self) -> dict[str, bool | None]:
-        """On a thread of its own, since Python would wait at exit for a pool's thread that a sick adapter holds."""
-        found: Future[dict[str, bool | None]] = Future()
-
-        def look() -> None:
-            if found.set_running_or_notify_cancel():
-                found.set_result(port_states(self._sysfs))
-
-        threading.Thread(target=look, daemon=True).start()
-        return await asyncio.wrap_future(found)

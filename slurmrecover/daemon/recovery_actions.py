@@ -29,6 +29,7 @@ _CREDENTIAL_SECONDS = 1.05
 _RESEND_SECONDS = 5.0
 _KILL_SECONDS = 120.0
 _SCHEDULER_SECONDS = 5.0
+_EXPEDITES, _EXPEDITE_SECONDS = (25, 11), 45.0
 _ROOM = {Room.SPARE: Outcome.SPARE, Room.OWN_NODES: Outcome.OWN_NODES, Room.NONE: Outcome.NO_ROOM}
 
 
@@ -64,6 +65,8 @@ class RecoveryActions:
         recovery = action.recovery
         if not action.repeated or fence_name(recovery.key) not in await self._slurm.reservations():
             await self._require(recovery)
+        if recovery.cause.is_owners_drill:
+            return Result(Outcome.REHEARSED)
         won = await self._slurm.reserve(fence_name(recovery.key), recovery.allocation.nodes, _LEASE_MINUTES)
         return Result(Outcome.DONE if won or action.repeated else Outcome.FOREIGN)
 
@@ -165,6 +168,8 @@ class RecoveryActions:
 
     async def _await_pending(self, action: RecoveryAction) -> Result:
         recovery = action.recovery
+        if recovery.expedited:
+            return await self._expedite(action)
         stuck_at = math.inf if Phase.UNSTICKING in recovery.entered else self._settings.stuck_timeout
         async for job in self._watch(recovery, self._settings.flush_timeout + _KILL_SECONDS):
             if job and (job.running or _has_moved_on(recovery, job)):
@@ -176,6 +181,22 @@ class RecoveryActions:
             if here and here.since and not here.ending and now() - recovery.entered[Phase.FLUSHING] > stuck_at:
                 return Result(Outcome.STUCK)
         return Result(Outcome.TIMEOUT, "it is stuck in COMPLETING.")
+
+    async def _expedite(self, action: RecoveryAction) -> Result:
+        """SPARE once only our epilog is left of the run, and the job can start without this node."""
+        recovery = action.recovery
+        if await self._slurm.release() < _EXPEDITES:
+            return Result(Outcome.BLOCKED)
+        # Or it would start before its output is safe, and whatever its limit on restarts.
+        await self._slurm.defer(recovery.record)
+        if recovery.held or recovery.drained_at is None or recovery.record.whole != recovery.record.target:
+            return Result(Outcome.BLOCKED)
+        async for job in self._watch(recovery, _EXPEDITE_SECONDS):
+            if job is None or not job.completing:
+                break
+            if job.node_list == recovery.node and job.id not in self._context.state().jobs:
+                return await self._place(action)
+        return Result(Outcome.BLOCKED)
 
     async def _unstick(self, action: RecoveryAction) -> Result:
         recovery = action.recovery
@@ -225,11 +246,12 @@ class RecoveryActions:
         revoked = requeued if pending - requeued < _RESEND_SECONDS else pending
         nudges = self._context.config.slurm.nudge and recovery.exclude_node
         async with self._slurm.nudge(recovery.record.partition) if nudges else contextlib.nullcontext():
-            await asyncio.sleep(revoked + _CREDENTIAL_SECONDS - now())
+            if not recovery.expedited:  # from 25.11, each run has credentials of its own
+                await asyncio.sleep(revoked + _CREDENTIAL_SECONDS - now())
             job = await self._look(recovery)
             if job and _has_moved_on(recovery, job):
                 return Result(Outcome.ALREADY)
-            if job is None or not (job.queued or job.running):
+            if job is None or not (job.queued or job.running or (recovery.expedited and job.completing)):
                 return Result(Outcome.GONE)
             if not job.running:
                 excluded = _owners_exclusions(recovery) + ([recovery.node] if recovery.exclude_node else [])
@@ -247,6 +269,8 @@ class RecoveryActions:
         async for job in self._watch(replace(recovery, fenced=False), self._settings.start_timeout):
             if job and _has_moved_on(recovery, job):
                 return Result(Outcome.ALREADY)
+            if job and job.completing and job.node_list == recovery.node and recovery.expedited:
+                continue
             if job and job.node_list and not job.queued:
                 return Result(Outcome.DONE, job.node_list)
             if job is None or not job.queued:
@@ -299,7 +323,7 @@ class RecoveryActions:
             await self._slurm.set_excluded(recovery.record, [node for node in excluded if node != recovery.node])
 
     async def _require(self, recovery: Recovery) -> None:
-        await self._context.gate.require("requeue", recovery.record.partition.split(","))
+        await self._context.gate.require("requeue", recovery.record.partition.split(","), recovery.cause.is_drill)
 
     async def _look(self, recovery: Recovery) -> JobRecord | None:
         return await self._slurm.job(recovery.record.whole)

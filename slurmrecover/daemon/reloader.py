@@ -12,18 +12,18 @@ from slurmrecover.rules.book import Rulebook
 from slurmrecover.settings_file import ConfigError
 from slurmrecover.text import printable
 
-_FIXED_AT_START = ("gpus", "network", "slurm", "paths")
+_FIXED_AT_START = ("gpus", "network", "slurm", "metrics", "paths")
 
 
 class Reloader:
     def __init__(self, path: Path | None) -> None:
-        self._path = path
-        self.settings = config.Settings(config.load(path) if path else config.load_default())
+        found = config.load(path) if path else config.load_default()
+        self.settings = config.Settings(found, (path or config.DEFAULT_PATH).absolute())
 
     def reload(self, executor: Executor, sources: Sources) -> wire.Reloaded:
         old = self.settings.now
         try:
-            new = config.load(self._path or config.DEFAULT_PATH)
+            new = config.load(self.settings.path)
             rules = Rulebook(new.rules)
         except ConfigError as error:
             executor.dispatch(

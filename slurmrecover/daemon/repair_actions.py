@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
 
 from slurmrecover.core import ladder
 from slurmrecover.core.faults import UNKNOWN_GPU
@@ -26,7 +27,7 @@ class RepairActions:
         self._node = context.node
         self._slurm = context.slurm
         self._host = context.host
-        self._occupants = Occupants(context.slurm, context.node)
+        self._occupants = Occupants(context.slurm, context.node, Path(context.config.paths.run))
         self._guard = f"slurmrecover-repair-{context.node}"
         self._guard_turn = asyncio.Lock()
         self._is_at_work = False

@@ -15,6 +15,7 @@ from slurmrecover.keeper.parallel import in_parallel
 from slurmrecover.keeper.protocol import Reply
 from slurmrecover.keeper.slot import clock_offset, is_slot
 from slurmrecover.keeper.writer import Author, Writer
+from slurmrecover.mounts import dies_with
 
 # A dead rank's slots count against the job's memory, so they wait only this long for a restart.
 _HOLD_SECONDS = 120.0
@@ -90,6 +91,8 @@ class Keeper:
     def _attach(self, connection: socket.socket, request: protocol.Attach, descriptors: list[int]) -> Reply:
         if not all(map(is_slot, descriptors[1:])):
             return Reply(problem="the keeper takes only slots that cannot shrink")
+        if dies_with(descriptors[0], protocol.peer_pid(connection)):
+            return Reply(problem="it exists only inside this container, and would be lost with it")
         author, warning = Author(request.rank, request.ranks, request.compression), ""
         try:
             if author.compression:

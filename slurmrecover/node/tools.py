@@ -4,27 +4,31 @@ import asyncio
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from slurmrecover import subprocesses
+from slurmrecover import own_units, subprocesses
 from slurmrecover.node.nvml import GpuError
 from slurmrecover.text import printable
 
 _UUID = re.compile(r"GPU-[0-9a-fA-F-]{36}")
 
 
-async def attempt(command: Sequence[str], timeout: float, receipt: Path | None = None) -> subprocesses.Completed:
+async def attempt(
+    command: Sequence[str], timeout: float, receipt: Path | None = None, ends_with_us: bool = False
+) -> subprocesses.Completed:
     name = os.path.basename(command[0])
+    launch = partial(own_units.as_service, timeout=timeout, ends_with_us=ends_with_us)
     try:
-        return await subprocesses.run(command, timeout, receipt=receipt)
+        return await subprocesses.run(command, timeout, receipt=receipt, launch=launch)
     except asyncio.TimeoutError:
         raise GpuError(f"{name} did not end within {timeout:g} s") from None
     except OSError as error:
         raise GpuError(f"{name} cannot be run: {error.strerror}") from None
 
 
-async def run(command: Sequence[str], timeout: float, receipt: Path | None = None) -> str:
-    done = await attempt(command, timeout, receipt)
+async def run(command: Sequence[str], timeout: float, receipt: Path | None = None, ends_with_us: bool = False) -> str:
+    done = await attempt(command, timeout, receipt, ends_with_us)
     if done.status != 0:
         # Long reports end with their verdict.
         said = printable(" ".join((done.output + done.errors).split())[-200:])

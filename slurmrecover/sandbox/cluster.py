@@ -29,8 +29,8 @@ _START_TIMEOUT = 60.0
 _INIT = "slurmrecover.sandbox.init"
 _OUR_FOLDERS = ("bin", "lib", "dev", "log", "state", "nodes")
 _OUR_FILES = (
-    *("plugins", "munge.key", "slurm.conf", "cgroup.conf", "gres.conf", "hosts", "init.pid", "control.sock"),
-    PLAN_FILE,
+    *("plugins", "munge.key", "slurm.conf", "cgroup.conf", "gres.conf", "plugstack.conf", "hosts"),
+    *("init.pid", "control.sock", PLAN_FILE),
 )
 _Reply = TypeVar("_Reply")
 

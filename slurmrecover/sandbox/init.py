@@ -18,7 +18,7 @@ from slurmrecover import wire
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.sandbox import namespaces, processes, requests
 from slurmrecover.sandbox.children import Children
-from slurmrecover.sandbox.layout import CONTROLLER, HARDWARE, INSIDE, PLAN_FILE, Plan
+from slurmrecover.sandbox.layout import CONTROLLER, HARDWARE, INSIDE, MUNGE, PLAN_FILE, Plan
 from slurmrecover.sandbox.node import Node
 
 _SWEEP_SECONDS = 0.2
@@ -32,11 +32,10 @@ class Cluster:
 
     async def run(self) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._children.reap)
-        munged = self._children.start(
-            *("munged", "--foreground", "--force", "--socket=/run/munge/socket", "--pid-file=/run/munge/pid"),
-            *(f"--key-file={INSIDE}/munge.key", "--seed-file=/run/munge/seed"),
+        # One for each node, or Slurm 25.11 takes a step's credential on its second node for a replay.
+        await asyncio.gather(
+            *map(self._start_munge, (MUNGE, *(INSIDE / "nodes" / name / "munge" for name in self._nodes)))
         )
-        await self._children.appearance(Path("/run/munge/socket"), munged, "munged")
         self._controller = self._children.start("slurmctld", "-D", "-c")
         for node in self._nodes.values():
             await node.listen()
@@ -53,6 +52,13 @@ class Cluster:
                 if self._children.has_orphans():
                     for name in self._nodes:
                         processes.kill(processes.leftovers(name))
+
+    async def _start_munge(self, folder: Path) -> None:
+        munged = self._children.start(
+            *("munged", "--foreground", "--force", f"--socket={folder}/socket", f"--pid-file={folder}/pid"),
+            *(f"--key-file={INSIDE}/munge.key", f"--seed-file={folder}/seed"),
+        )
+        await self._children.appearance(folder / "socket", munged, "munged")
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer):
@@ -93,7 +99,7 @@ def _mount_cluster(folder: Path) -> None:
     namespaces.mount("proc", "/proc", "proc")
     # A /run of our own also hides the machine's real munge, Slurm, slurmrecover and systemd.
     namespaces.mount("tmpfs", "/run", "tmpfs", options="mode=755")
-    for mount_point in (INSIDE, HARDWARE, wire.DEFAULT_SOCKET.parent, Path("/run/munge")):
+    for mount_point in (INSIDE, HARDWARE, wire.DEFAULT_SOCKET.parent, MUNGE):
         mount_point.mkdir()
     namespaces.bind(folder, INSIDE)
     if Path("/etc/hosts").exists():

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 import yaml
 
+from slurmrecover.admin import plugin
 from slurmrecover.bundled import bundled
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.sandbox import hardware
@@ -21,6 +22,7 @@ from slurmrecover.sandbox.programs import Programs
 # Inside, the sandbox's folder is mounted here: a short path, free of spaces, as sockets and slurm.conf need.
 INSIDE = Path("/run/sandbox")
 HARDWARE = Path("/run/hardware")
+MUNGE = Path("/run/munge")
 PLAN_FILE = "sandbox.json"
 HOLDERS = ("nvidia-persistenced", "persistence-mode", "nvidia_drm")
 CONTROLLER = "controller"
@@ -72,11 +74,12 @@ def lay_out(folder: Path, plan: Plan, programs: Programs) -> None:
     (folder / PLAN_FILE).write_bytes(msgspec.json.encode(plan))
     for name in ("bin", "lib/nvml", "dev/nvidia-caps", "dev/dri", "log", "state"):
         (folder / name).mkdir(parents=True)
-    _build_nvml(folder / "lib/nvml/libnvidia-ml.so.1")
+    build_nvml(folder / "lib/nvml/libnvidia-ml.so.1")
     _write_programs(folder, programs)
     (folder / "munge.key").touch(mode=0o600)
     (folder / "munge.key").write_bytes(os.urandom(128))
     (folder / "slurm.conf").write_text(_slurm_conf(plan, programs))
+    _build_plugin(folder, programs)
     if _slurm_release(programs) >= 24:
         (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
     addresses = [f"127.0.1.{name[1:]} {name}\n" for name in plan.node_names]
@@ -101,7 +104,7 @@ def _write_gres_conf(folder: Path, plan: Plan) -> None:
 
 
 def _lay_out_node(folder: Path, gpus: list[SimulatedGpu], plan: Plan) -> None:
-    for name in ("spool", "run"):
+    for name in ("spool", "run", "munge"):
         (folder / name).mkdir(parents=True)
     hardware.lay_out(folder / "hardware", folder.name, gpus, plan.amd)
     paths = {
@@ -146,7 +149,7 @@ def _write_programs(folder: Path, programs: Programs) -> None:
         (folder / "bin" / name).chmod(0o755)
 
 
-def _build_nvml(library: Path) -> None:
+def build_nvml(library: Path) -> None:
     compiler = shutil.which("cc") or shutil.which("gcc")
     if not compiler:
         raise SlurmRecoverError("The sandbox builds its simulated GPU driver with a C compiler; install gcc.")
@@ -156,6 +159,14 @@ def _build_nvml(library: Path) -> None:
         raise SlurmRecoverError(
             f"Could not build the simulated GPU driver; install gcc and libc6-dev.\n{built.stderr.strip()}"
         )
+
+
+def _build_plugin(folder: Path, programs: Programs) -> None:
+    """A Slurm that was installed without its headers gets none."""
+    headers = plugin.find_headers(programs.paths["scontrol"])
+    if headers and plugin.release_of(headers)[0] == _slurm_release(programs):
+        plugin.build(headers, folder / "bin/recover.so")
+        (folder / "plugstack.conf").write_text(f"optional {INSIDE}/bin/recover.so\n")
 
 
 def _slurm_release(programs: Programs) -> int:
@@ -178,7 +189,7 @@ def _slurm_conf(plan: Plan, programs: Programs) -> str:
         f"SlurmUser={user}",
         f"SlurmdUser={user}",
         "AuthType=auth/munge",
-        "AuthInfo=socket=/run/munge/socket",
+        f"AuthInfo=socket={MUNGE}/socket",
         *([f"PluginDir={INSIDE}/plugins"] if programs.plugin_folder else []),
         f"StateSaveLocation={INSIDE}/state",
         f"SlurmdSpoolDir={INSIDE}/nodes/%n/spool",

@@ -17,7 +17,7 @@ from slurmrecover.sandbox import hardware, namespaces, processes
 from slurmrecover.sandbox.children import Children
 from slurmrecover.sandbox.driver import Driver
 from slurmrecover.sandbox.host_memory import HostMemory
-from slurmrecover.sandbox.layout import HARDWARE, INSIDE, Plan
+from slurmrecover.sandbox.layout import HARDWARE, INSIDE, MUNGE, Plan
 from slurmrecover.sandbox.modules import Modules
 from slurmrecover.sandbox.service import SERVICE, Service
 from slurmrecover.sandbox.smi import Smi
@@ -143,6 +143,7 @@ def _make_place(name: str, folder: Path) -> list[int]:
     namespaces.unshare(namespaces.MOUNT | namespaces.HOSTNAME)
     socket.sethostname(name)
     namespaces.bind(folder / "run", wire.DEFAULT_SOCKET.parent)
+    namespaces.bind(folder / "munge", MUNGE)
     namespaces.bind(folder / "hardware", HARDWARE)
     namespaces.bind(HARDWARE / hardware.BOOT_ID, "/proc/sys/kernel/random/boot_id")
     node = namespaces.current_place()

@@ -1,22 +1,28 @@
 """Finds Slurm and munge, or unpacks a private copy of Debian's packages. Nothing is installed."""
 
-import fcntl
 import os
 import platform
 import shutil
-import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from slurmrecover.errors import SlurmRecoverError
+from slurmrecover.sandbox import debian
 
 PROGRAMS = (
     *("munged", "slurmctld", "slurmd", "slurmstepd"),
     *("sacct", "salloc", "sbatch", "scancel", "scontrol", "sdiag", "sinfo", "squeue", "srun"),
 )
-DEBIAN_PACKAGES = ("munge", "libmunge2", "slurmctld", "slurmd", "slurm-client", "slurm-wlm-basic-plugins")
+DEBIAN_PACKAGES = (
+    "munge",
+    "libmunge2",
+    "slurmctld",
+    "slurmd",
+    "slurm-client",
+    "slurm-wlm-basic-plugins",
+    "libslurm-dev",
+)
 WHAT_TO_INSTALL = """\
 The sandbox needs Slurm and munge, and fetches them by itself only on Debian. Install them, then run this again:
   Ubuntu:      sudo apt-get install slurmctld slurmd slurm-client munge
@@ -37,9 +43,8 @@ def find_programs() -> Programs:
     installed = {name: Path(path) for name in PROGRAMS if (path := shutil.which(name, path=search))}
     if len(installed) == len(PROGRAMS):
         return Programs(installed)
-    root = _private_root()
-    if not root.is_dir():
-        _fetch(root)
+    root = private_root("slurm")
+    debian.unpack(DEBIAN_PACKAGES, root, "Slurm and munge")
     plugins = next(root.glob("usr/lib/*/slurm-wlm"))
     return Programs(
         # Debian's servers are named NAME-wlm until the package's install script links them.
@@ -49,52 +54,15 @@ def find_programs() -> Programs:
     )
 
 
-def _private_root() -> Path:
+def private_root(of: str) -> Path:
     try:
         release = platform.freedesktop_os_release()
     except OSError:
         release = {}
     if release.get("ID") != "debian":
         raise SlurmRecoverError(WHAT_TO_INSTALL)
-    name = f"slurmrecover/slurm-debian{release.get('VERSION_ID', '')}"
+    name = f"slurmrecover/{of}-debian{release.get('VERSION_ID', '')}"
     in_venv = Path(sys.prefix, "share", name)
     if in_venv.is_dir() or (sys.prefix != sys.base_prefix and os.access(sys.prefix, os.W_OK)):
         return in_venv
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", name)
-
-
-def _fetch(root: Path) -> None:
-    root.parent.mkdir(parents=True, exist_ok=True)
-    with (root.parent / "fetch.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if root.is_dir():
-            return
-        print(f"Unpacking Debian's Slurm and munge into {root}", file=sys.stderr)
-        with tempfile.TemporaryDirectory(dir=root.parent) as scratch:
-            work = Path(scratch)
-            for package in _download(work):
-                _run("dpkg-deb", "--extract", str(package), str(work / "root"))
-            (work / "root").rename(root)
-
-
-def _download(work: Path) -> list[Path]:
-    """With package lists of our own, apt needs no root and leaves the system's state alone."""
-    for folder in ("lists/partial", "archives/partial"):
-        (work / folder).mkdir(parents=True)
-    options = (f"Dir::State::Lists={work}/lists", f"Dir::Cache={work}", "Debug::NoLocking=1")
-    # apt runs the system's hooks, such as cache cleaners, unless they are cleared after its own files.
-    (work / "apt.conf").write_text("#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n")
-    apt = ("apt-get", "-qq", "-c", str(work / "apt.conf"), *(f"-o{option}" for option in options))
-    _run(*apt, "update")
-    _run(*apt, "install", "--download-only", "--reinstall", "--no-install-recommends", *DEBIAN_PACKAGES)
-    return sorted((work / "archives").glob("*.deb"))
-
-
-def _run(*command: str) -> None:
-    result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    if result.returncode != 0:
-        said = result.stderr.strip().splitlines()[-1:]
-        raise SlurmRecoverError(
-            f"Could not fetch Slurm, because {command[0]} failed ({''.join(said)}); check that apt reaches "
-            f"its mirror, or install these packages: {' '.join(DEBIAN_PACKAGES)}."
-        )

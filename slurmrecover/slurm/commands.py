@@ -1,56 +1,29 @@
 """Reaches Slurm through its commands, which every site has."""
 
-import asyncio
 import contextlib
-import os
 import re
-import shutil
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from slurmrecover import config, subprocesses
+from slurmrecover import config
 from slurmrecover.core.budget import NodeSummary
 from slurmrecover.core.jobs import TOP_PRIORITY, Allocation, Capacity, JobRecord, NodeRecord, OutputFiles
 from slurmrecover.slurm import parsing
 from slurmrecover.slurm.hostlist import expand
-from slurmrecover.slurm.protocol import PAUSE, SlurmError, SlurmUnavailableError
-from slurmrecover.text import printable
+from slurmrecover.slurm.programs import SlurmPrograms
+from slurmrecover.slurm.protocol import PAUSE, SlurmError
 
-_UNAVAILABLE = re.compile(
-    r"unable to contact|timed out|connection refused|zero bytes|communication|standby|try again|munge",
-    re.IGNORECASE,
-)
-# A caller's own defaults for these commands would change what they select and print.
-_USER_DEFAULTS = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_", "SACCT_", "SALLOC_", "SLURM_CLUSTERS")
+
+def unknown_node(name: str) -> SlurmError:
+    return SlurmError(f"Slurm knows no node {name}; set slurm.node in the config to this node's NodeName.")
 
 
 class SlurmCommands:
     def __init__(self, settings: config.Slurm) -> None:
-        if not (scontrol := shutil.which("scontrol", path=settings.bin)):
-            where = f"in {settings.bin}" if settings.bin else "on PATH"
-            raise SlurmError(f"Slurm's scontrol is not {where}; install Slurm, or set slurm.bin in the config.")
-        self._folder = os.path.dirname(scontrol)
-        self._timeout = settings.timeout
-        self._environment = {key: value for key, value in os.environ.items() if not key.startswith(_USER_DEFAULTS)}
-        self._environment |= {"SLURM_TIME_FORMAT": "%s"} | ({"SLURM_CONF": settings.conf} if settings.conf else {})
-
-    async def _run(
-        self, program: str, *arguments: str, tolerate: str | None = None, receipt: Path | None = None
-    ) -> subprocesses.Completed:
-        command = [os.path.join(self._folder, program), *arguments]
-        try:
-            done = await subprocesses.run(command, self._timeout, self._environment, receipt)
-        except asyncio.TimeoutError:
-            raise SlurmUnavailableError(f"Slurm did not answer {program} within {self._timeout:g} s.") from None
-        except OSError as error:
-            raise SlurmError(f"{command[0]} cannot be run: {error.strerror}.") from None
-        said = printable(" ".join((done.errors or done.output).split()), 300)
-        if done.status == 0 or (tolerate and re.search(tolerate, said)):
-            return done
-        kind = SlurmUnavailableError if _UNAVAILABLE.search(done.errors) else SlurmError
-        raise kind(f"{program} said: {said.rstrip('.')}.")
+        self.programs = SlurmPrograms(settings)
+        self._run = self.programs.run
 
     async def _update(self, *settings: str, tolerate: str | None = None) -> None:
         await self._run("scontrol", "update", *settings, tolerate=tolerate)
@@ -67,7 +40,7 @@ class SlurmCommands:
     async def node(self, name: str) -> NodeRecord:
         shown = await self._run("scontrol", "show", "node", name, tolerate="not found")
         if not (record := parsing.node_record(shown.output)):
-            raise SlurmError(f"Slurm knows no node {name}; set slurm.node in the config to this node's NodeName.")
+            raise unknown_node(name)
         return record
 
     async def drain(self, name: str, reason: str) -> None:
@@ -90,6 +63,10 @@ class SlurmCommands:
         table = parsing.Table(parsing.SUMMARY_FIELDS)
         done = await self._run("sinfo", "--noheader", "--all", "--Node", table.option)
         return list({row["NodeList"]: parsing.node_summary(row) for row in table.rows(done.output)}.values())
+
+    async def gpu_count(self, node: str) -> int:
+        done = await self._run("sinfo", "--noheader", "--all", "--Node", f"--nodes={node}", "--Format=Gres:0")
+        return parsing.count_gpus(done.output.partition("\n")[0].strip())[""]
 
     async def capacity(self, partition: str) -> list[Capacity]:
         table = parsing.Table(parsing.NODE_FIELDS)
@@ -155,6 +132,9 @@ class SlurmCommands:
 
     async def set_admin_comment(self, job: JobRecord, text: str) -> None:
         await self._update(f"JobId={job.whole}", f"AdminComment={text}", tolerate="already finished")
+
+    async def defer(self, job: JobRecord) -> None:
+        await self._update(f"JobId={job.whole}", "StartTime=now+120", tolerate="no longer pending|already finished")
 
     async def make_eligible(self, job: JobRecord, excluded: list[str] | None, boost: bool, admin_comment: str) -> None:
         settings = ["StartTime=now", f"AdminComment={admin_comment}"]

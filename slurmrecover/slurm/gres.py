@@ -12,7 +12,7 @@ from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.slurm.hostlist import expand
 from slurmrecover.text import decode
 
-_USUAL_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc", "/run/slurm/conf")
+USUAL_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc", "/run/slurm/conf")
 _FIX = "set slurm.conf in the config to this node's slurm.conf, or list the device minors in gpus.gres_order"
 _SETTING = re.compile(r'(\w+)\s*=\s*(?:"([^"]*)"|(\S+))')
 
@@ -41,7 +41,7 @@ def with_gres_indexes(gpus: Sequence[Gpu], order: Sequence[Device]) -> tuple[Gpu
 
 def find_gres_conf(slurm_conf: str | None) -> Path:
     named = slurm_conf or os.environ.get("SLURM_CONF")
-    folders = [Path(named).parent] if named else list(map(Path, _USUAL_FOLDERS))
+    folders = [Path(named).parent] if named else list(map(Path, USUAL_FOLDERS))
     for folder in folders:
         if (folder / "gres.conf").exists():
             return folder / "gres.conf"

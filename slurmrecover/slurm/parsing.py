@@ -104,9 +104,13 @@ def output_paths(row: dict[str, str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(posixpath.join(row["WorkDir"], name) for name in names))
 
 
+def is_out_of_service(state: str) -> bool:
+    return not _OUT_OF_SERVICE.isdisjoint(re.findall(r"[A-Z_]+", state.upper()))
+
+
 def node_summary(row: dict[str, str]) -> NodeSummary:
-    out_of_service = not _OUT_OF_SERVICE.isdisjoint(re.findall(r"[A-Z_]+", row["StateComplete"].upper()))
-    return NodeSummary(row["NodeList"], bool(_count_gpus(row["Gres"])), out_of_service, row["Reason"])
+    out_of_service = is_out_of_service(row["StateComplete"])
+    return NodeSummary(row["NodeList"], bool(count_gpus(row["Gres"])), out_of_service, row["Reason"])
 
 
 def reservations(shown: str) -> dict[str, tuple[str, ...]]:
@@ -121,7 +125,7 @@ def node_record(shown: str) -> NodeRecord | None:
         return None
     reason = re.search(r"^ +Reason=(.*?)(?: \[\S+@\S+\])?$", shown, re.MULTILINE)
     return NodeRecord(
-        out_of_service=not _OUT_OF_SERVICE.isdisjoint(re.findall(r"[A-Z_]+", state)),
+        out_of_service=is_out_of_service(state),
         reason=reason[1] if reason else "",
         partitions=tuple(_field(shown, "Partitions").split(",")),
         rebooting="REBOOT" in state,
@@ -132,7 +136,7 @@ def node_record(shown: str) -> NodeRecord | None:
 def capacity(row: dict[str, str]) -> Capacity:
     flags = set(row["StateComplete"].split("+"))
     allocated, idle, _, _ = map(int, row["CPUsState"].split("/"))
-    gpus = _count_gpus(row["Gres"]) - _count_gpus(row["GresUsed"])
+    gpus = count_gpus(row["Gres"]) - count_gpus(row["GresUsed"])
     return Capacity(
         name=row["NodeList"],
         usable=flags <= _USABLE,
@@ -155,11 +159,12 @@ def allocation(shown: str, job: JobRecord, node: str) -> Allocation | None:
             return Allocation(
                 nodes=tuple(name for share in shares for name in share[0]),
                 gpus=frozenset(indexes) if gres or job.running else None,
-                share=Resources(len(numbers(cpus)), int(memory), dict(_count_gpus(gres))),
+                share=Resources(len(numbers(cpus)), int(memory), dict(count_gpus(gres))),
                 whole_node=_field(facts, "OverSubscribe") == "NO",
                 has_constraint=bool(_field(facts, "Features")),
                 required=tuple(expand(_field(facts, "ReqNodeList"))),
                 excluded=tuple(expand(_field(facts, "ExcNodeList"))),
+                expedited="\n   ExpeditedRequeue=Yes\n" in shown,  # imitating this can only delay the job itself
             )
     return None
 
@@ -176,7 +181,7 @@ def _field(shown: str, name: str) -> str:
     return found[1] if found and found[1] != "(null)" else ""
 
 
-def _count_gpus(gres: str) -> Counter[str]:
+def count_gpus(gres: str) -> Counter[str]:
     counts: Counter[str] = Counter()
     for kind, count, _ in _GPUS.findall(gres):
         for name in {"", kind} - {"(null)"}:

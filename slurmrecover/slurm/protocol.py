@@ -76,6 +76,9 @@ class Slurm(Protocol):
     async def set_admin_comment(self, job: JobRecord, text: str) -> None:
         """Has no effect on a job that has ended: Slurm closes its record."""
 
+    async def defer(self, job: JobRecord) -> None:
+        """Gives a requeued job the usual two minutes' hold."""
+
     async def make_eligible(self, job: JobRecord, excluded: list[str] | None, boost: bool, admin_comment: str) -> None:
         """Lifts the two minutes' hold that Slurm puts on a requeued job."""
 

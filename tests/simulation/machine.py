@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
@@ -14,10 +15,12 @@ from slurmrecover.core.faults import Gpu
 from slurmrecover.core.messages import FaultSeen, JobPolled, Outcome, Result, Started
 from slurmrecover.core.readings import Reading
 from slurmrecover.core.state import NodeState, Poller
+from slurmrecover.daemon import drills
 from slurmrecover.daemon.executor import Executor
 from slurmrecover.daemon.job_service import JobService
 from slurmrecover.daemon.journal import Cursor
 from slurmrecover.daemon.occupants import Occupants
+from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.keeper.protocol import Reply
 from slurmrecover.node.nvml import GpuError, GpuHeldError
 from slurmrecover.rules.book import Rulebook
@@ -138,6 +141,22 @@ class Machine:
             self.loop.call_later(seconds, setattr, self, "port_is_up", True)
             self._log(RULES.named("port-lost", part="mlx5_0/1"), None)
 
+    def drill(self, job, drains):
+        async def ask(daemon):
+            with contextlib.suppress(SlurmRecoverError):
+                await drills.start(
+                    wire.Drill(job.id, drains),
+                    None,
+                    daemon.executor,
+                    daemon.jobs.occupants,
+                    lambda: EPOCH + self.loop.time(),
+                )
+                self.exposed.add((job.id, job.run))
+                self.world.counts["drills"] += 1
+
+        if self.daemon:
+            self.daemon.spawn(ask(self.daemon))
+
     def _log(self, fault, card):
         self.has_faulted = True
         self.backlog.append((replace(fault, at=self.loop.time(), wall=EPOCH + self.loop.time()), card))
@@ -215,7 +234,9 @@ class Daemon:
         settings, slurm = Settings(self.world.config), Client(self)
         self.executor = Executor(settings, machine.name, self, slurm, self)
         sources = SimpleNamespace(catch_up=self.must_live)
-        self.jobs = JobService(settings, self.executor, sources, self, Occupants(slurm, machine.name))
+        self.jobs = JobService(
+            settings, self.executor, sources, self, Occupants(slurm, machine.name, Path(settings.now.paths.run))
+        )
 
     def start(self):
         machine, executor = self.machine, self.executor

@@ -37,8 +37,8 @@ PLANTED_BUGS = {
     "the budget of resets is off by one": (
         "budget",
         "ladder.py",
-        ") < _limit(state, rung)",
-        ") <= _limit(state, rung)",
+        ") < limit(state, rung)",
+        ") <= limit(state, rung)",
     ),
     "a new daemon forgets the recoveries under way": (
         "ends",

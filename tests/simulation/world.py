@@ -33,6 +33,7 @@ class World:
         self.stuck = 0 if self.calm else chance.choice([0, 0, 0.3])
         self.paired = chance.random() < 0.2
         self.release = (22, 5) if seed % 4 == 0 else (24, 11)
+        self.drills = random.Random(-seed) if seed % 5 == 1 and not self.calm else None
         self.mode = "observe" if chance.random() < 0.03 else "act"
         self.config = msgspec.convert(self._settings(), Config)
 
@@ -96,6 +97,8 @@ class World:
         self._fault()
         for _ in range(self.chance.randint(2, 14)):
             await asyncio.sleep(self.chance.choice([0.003, 0.03, 0.3, 3, 30, 100]) * self.chance.random())
+            if self.drills and self.mode == "act" and self.drills.random() < 0.4:
+                self._drill(self._machine(), self._job())
             self.chance.choice(moves)()
         await self._settle()
         for machine in self.machines.values():
@@ -132,6 +135,10 @@ class World:
         name = self.chance.choice(list(FAULTS))
         for machine in self.machines.values():
             self._fault(machine, name)
+
+    def _drill(self, machine, job):
+        running = self.controller.jobs_on(machine.name)
+        machine.drill(running[0] if running else job, drains=self.drills.random() < 0.5)
 
     def _lose_port(self):
         self._machine().lose_port(self.chance.choice([20, 200]))

@@ -1,7 +1,7 @@
 import contextlib
 
 import pytest
-from cluster import Cluster
+from cluster import BACKEND, Cluster
 
 from slurmrecover.sandbox.layout import Plan
 
@@ -21,6 +21,7 @@ def make_cluster(tmp_path):
                 for key in ("clock_skew", "mig", "shards", "amd", "generation", "holders")
                 if key in more
             }
+            more["slurm"] = {"backend": BACKEND} | more.get("slurm", {})
             return running.enter_context(made[-1].running(Plan(nodes, 4, reset_seconds, quick, more, **plan)))
 
         yield make

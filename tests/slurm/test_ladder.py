@@ -8,7 +8,6 @@ import time
 from importlib.metadata import version
 
 import pytest
-import yaml
 from cluster import wait_for
 
 from slurmrecover.sandbox.layout import HOLDERS
@@ -17,12 +16,6 @@ CONFIGURED_HOLDERS = ["not-installed", "nvidia-persistenced", "persistence-mode"
 ALL_HELD = ["active", *["Enabled"] * 4, "nvidia", "nvidia_drm", "nvidia_modeset", "nvidia_uvm"]
 ADMINS_DRAIN = ("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=new fans")
 BAD_PAGE = 0x5F3C21
-
-
-def reconfigure(cluster, **sections):
-    path = cluster.folder / "nodes/n1/config.yaml"
-    path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | sections))
-    cluster.output("slurmrecover", "config", "reload")
 
 
 def repairs(cluster, gpu=0):
@@ -107,7 +100,7 @@ def test_a_rung_that_is_not_opted_into_is_left_to_the_admin(make_cluster):
     cluster.output("scontrol", "reboot", "n1")
     wait_for_return(cluster)
 
-    reconfigure(cluster, actions={"reload": True})
+    cluster.reconfigure(actions={"reload": True})
     cluster.break_gpu("contained-ecc", gpu=1, cure="reboot")
     assert wait_for_verdict(cluster).endswith("reboot the node")
     assert repairs(cluster, 1) == {"resets": 1, "reloads": 1, "reboots": 1}
@@ -216,7 +209,7 @@ def test_a_holder_that_is_not_configured_is_named_and_left_alone(make_cluster):
     names = [r"nvidia-persist\w* \(pid \d+\)", "persistence-mode", "module:nvidia_drm"]
 
     for gpu, (holder, name) in enumerate(zip(HOLDERS, names, strict=True)):
-        reconfigure(cluster, repair={"holders": [each for each in CONFIGURED_HOLDERS if holder not in each]})
+        cluster.reconfigure(repair={"holders": [each for each in CONFIGURED_HOLDERS if holder not in each]})
         cluster.break_gpu("contained-ecc", gpu=gpu)
 
         wait_until_said(cluster, "The node stays out of service", times=gpu + 1)
@@ -362,7 +355,7 @@ def test_a_bad_page_of_host_memory_is_taken_offline_and_again_after_a_reboot(mak
     cluster.wait_for_event("but actions.offline_pages is off")
     assert cluster.offlined_pages("n1") == []
 
-    reconfigure(cluster, actions={"offline_pages": True})
+    cluster.reconfigure(actions={"offline_pages": True})
     cluster.break_gpu("host-memory-corrected")
 
     wait_for(lambda: cluster.offlined_pages("n1"), seconds=15)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tools
 from cluster import Cluster, wait_for
 from users import AS_ORDINARY_USER, run_with_open_checkout
 
@@ -274,6 +275,21 @@ def test_the_demo_as_an_ordinary_user():
     assert not ran.stdout.startswith("0\n")
     words = " ".join(ran.stdout.split())
     assert "Drained the node" in words and "resumed after step" in words and "bit-identical" in words
+
+
+def test_the_demo_from_the_wheel(wheel_venv):
+    assert_demo_passes_from(wheel_venv)
+
+
+def test_the_demo_from_a_git_url(tmp_path):
+    assert_demo_passes_from(tools.installed_from(f"git+{tools.ROOT.as_uri()}", tmp_path / "venv"))
+
+
+def assert_demo_passes_from(venv):
+    (venv / "share").symlink_to(Path(sys.prefix, "share"))  # spares unpacking Slurm again
+    ran = subprocess.run([venv / "bin/slurmrecover", "demo"], capture_output=True, text=True, cwd="/")
+
+    assert ran.returncode == 0 and "bit-identical" in ran.stdout, ran.stdout + ran.stderr
 
 
 def test_the_demo_with_torch(run_cli):

@@ -222,3 +222,20 @@ def test_only_pages_that_went_offline_are_applied_again_until_a_release():
     assert applied_at_boot() == [(0xA,)]
     node.feed(Released(is_drained=False))
     assert applied_at_boot() == []
+
+
+def test_a_reboot_counts_although_a_fault_and_an_admins_resume_cut_its_check_short():
+    node = Node(Policy(rungs=EVERY_RUNG, reboots=1, has_check=True))
+    node.fault(LOST, gpu=1)
+    node.run(until=REBOOT)
+    node.boot += "+"
+    node.restart()
+    node.run(until=RepairPhase.TESTING)
+    node.now += HOUR
+    node.fault(MEMORY, gpu=1)
+
+    node.feed(Finished(node.under_way.pop(1), Result(Outcome.FOREIGN, seen_out_at=0.0)))
+    node.history.clear()
+    node.run(until=REBOOT)
+
+    assert RepairPhase.SURVEYING in node.phases() and REBOOT not in node.phases()

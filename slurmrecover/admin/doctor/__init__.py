@@ -1,0 +1,1 @@
+"""Checks each link of a recovery on this node, and changes nothing."""

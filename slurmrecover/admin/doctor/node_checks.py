@@ -1,0 +1,163 @@
+"""The checks of the node itself."""
+
+import contextlib
+import os
+import re
+import shutil
+import stat
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from slurmrecover import mounts, wire
+from slurmrecover.admin.doctor.findings import Finding, from_error
+from slurmrecover.admin.install import NHC_CHECK
+from slurmrecover.config import Config, Mode
+from slurmrecover.core.faults import Gpu
+from slurmrecover.node import processes
+from slurmrecover.node.holders import PERSISTENCE_MODE, Holders
+from slurmrecover.node.nvml import GpuError
+from slurmrecover.text import printable
+from slurmrecover.version import VERSION
+
+_SHARED = ("nfs", "nfs4", "lustre", "gpfs", "ceph", "cifs", "beegfs", "wekafs", "9p")
+_SOURCE_CHECKS = {"kernel log": "log", "NVML": "driver"}
+_SOURCE_FIXES = {
+    "kernel log": "Run the daemon as root under the shipped unit, or set paths.syslog.",
+    "NVML": "Make nvidia-smi work on this node; the daemon tries again by itself.",
+}
+_RESTART = "systemctl restart slurmrecover"
+
+
+def daemon(status: wire.Status, config: Config) -> Iterator[Finding]:
+    if status.version != VERSION:
+        yield Finding("daemon", "advice", f"It runs {status.version or 'an older version'}, not {VERSION}.", _RESTART)
+    elif status.mode == "act" or status.mode == "observe" == config.mode.value:
+        next_step = " It changes nothing until the config says mode: act." * (status.mode == "observe")
+        yield Finding("daemon", "ok", f"Version {VERSION} runs in mode {status.mode}.{next_step}")
+    if status.mode == "paused" and config.mode is not Mode.PAUSED:
+        yield Finding("daemon", "advice", "It is paused.", "slurmrecover resume, or slurmrecover resume --cluster")
+    elif status.mode != config.mode.value:
+        text = f"Its mode is {status.mode}, but the config says {config.mode.value}."
+        yield Finding("daemon", "advice", text, "systemctl reload slurmrecover")
+    elif status.mode == "paused":
+        yield Finding("daemon", "advice", "The config pauses it.", "Set mode to act or observe, and reload.")
+    for problem in status.problems:
+        yield from_error("daemon", problem, "See journalctl -u slurmrecover.")
+    for source in status.sources:
+        check = _SOURCE_CHECKS.get(source.name, source.name)
+        if not source.watching:
+            fix = _SOURCE_FIXES.get(source.name, "See ibstat, and the kernel log.")
+            yield from_error(check, f"The source {source.name} is not watched: {source.detail}", fix)
+        elif "forge" in source.detail:
+            yield Finding(check, "advice", f"It reads {source.detail}.", "Let the daemon read /dev/kmsg.")
+        else:
+            yield Finding(check, "ok", f"The source {source.name} is watched: {source.detail}.")
+
+
+def log_access(config: Config) -> Iterator[Finding]:
+    """For want of a daemon to ask."""
+    try:
+        os.close(os.open(config.paths.kernel_log, os.O_RDONLY | os.O_NONBLOCK))
+        yield Finding("log", "ok", f"{config.paths.kernel_log} can be read.")
+    except OSError as error:
+        text = f"{config.paths.kernel_log} cannot be read ({error.strerror})."
+        if config.paths.syslog and os.access(config.paths.syslog, os.R_OK):
+            yield Finding("log", "advice", f"{text} Users can forge lines in the syslog.", "Allow /dev/kmsg.")
+        elif os.getuid() != 0 and isinstance(error, PermissionError):
+            yield Finding("log", "unknown", text, "Run this as root.")
+        else:
+            yield Finding("log", "problem", text, "Give the daemon CAP_SYSLOG and the device, or set paths.syslog.")
+
+
+def state_folder(config: Config) -> Iterator[Finding]:
+    path = Path(config.paths.state)
+    folder = os.open(next(each for each in (path, *path.parents) if os.path.exists(each)), os.O_PATH)
+    mount = mounts.mount_of(folder)
+    os.close(folder)
+    fix = "Set paths.state to a folder on a local disk."
+    loss = "a reboot would wipe the journal, with its budgets and quarantines"
+    if mount is None:
+        yield Finding("state", "unknown", f"The file system of {path} cannot be told.", "Make sure that it is local.")
+    elif mount.kind in mounts.IN_MEMORY or path.resolve().is_relative_to("/dev/shm"):
+        yield Finding("state", "problem", f"{path} is on {mount.kind}, so {loss}.", fix)
+    elif mount.kind in mounts.OVERLAYS:
+        yield Finding("state", "advice", f"{path} is on an overlay. If that is kept in memory, {loss}.", fix)
+    elif mount.kind in _SHARED:
+        yield Finding("state", "problem", f"{path} is on {mount.kind}, whose outage would freeze the daemon.", fix)
+    elif any(path.is_relative_to(scratch) for scratch in ("/tmp", "/var/tmp")):
+        yield Finding("state", "advice", f"{path} is scratch space, which may be cleaned.", fix)
+    else:
+        yield Finding("state", "ok", f"{path} is on {mount.kind}.")
+
+
+def keepers(run_by_root: bool) -> Iterator[Finding]:
+    """They run our code as each job's user."""
+    needed = (Path(sys.executable), Path(sys.executable).resolve(), Path(__file__).resolve())
+    closed = [each for path in needed for each in (*reversed(path.parents), path) if not _is_open_to_all(each)]
+    if run_by_root and not shutil.which("setpriv"):
+        yield Finding("keepers", "problem", "There is no setpriv to start them with.", "Install util-linux.")
+    elif run_by_root and closed:
+        fix = "Install slurmrecover in /opt, and run: chmod -R a+rX /opt/slurmrecover"
+        yield Finding("keepers", "problem", f"Users cannot read {closed[0]}, so theirs would not start.", fix)
+    else:
+        yield Finding("keepers", "ok", "They can be started as a job's user.")
+
+
+def _is_open_to_all(path: Path) -> bool:
+    return bool(path.stat().st_mode & (stat.S_IXOTH if path.is_dir() else stat.S_IROTH))
+
+
+async def reset_blockers(config: Config, gpus: Sequence[Gpu], own_pids: Sequence[int]) -> list[Finding]:
+    if any(gpu.amd for gpu in gpus):
+        return [Finding("reset", "advice", "AMD GPUs are repaired by a reboot alone.", "Consider actions.reboot.")]
+    if not shutil.which("nvidia-smi"):
+        return [Finding("reset", "problem", "There is no nvidia-smi on PATH.", "Install the driver's utilities.")]
+    listed = {holder.removesuffix(".service") for holder in config.repair.holders}
+    blockers: dict[str, str | None] = {}  # each with what to list for it
+    users = processes.users_of(Path(config.paths.devices, f"nvidia{gpu.minor}") for gpu in gpus)
+    for pid, name in users.items():
+        unit = _unit_of(pid) or ("nvidia-persistenced" if name == "nvidia-persiste" else None)
+        if pid not in own_pids and unit not in listed and processes.job_of(pid) == 0:
+            blockers[f"{printable(name)} (pid {pid})"] = unit
+    holders, findings = Holders(Path(), Path(config.paths.sysfs), config.gpus.read_timeout), []
+    if "module:nvidia_drm" not in listed and await holders.is_active("module:nvidia_drm"):
+        blockers["The module nvidia_drm"] = '"module:nvidia_drm"'
+    try:
+        if PERSISTENCE_MODE not in listed and "nvidia-persiste" not in users.values():
+            for gpu in gpus:
+                if await holders.is_active(f"{PERSISTENCE_MODE}:{gpu.uuid}"):
+                    blockers["Persistence mode"] = PERSISTENCE_MODE
+    except GpuError as error:
+        findings.append(Finding("reset", "problem", f"nvidia-smi fails: {error}", "Mend the driver."))
+    for blocker, holder in blockers.items():
+        fix = f"Add {holder} to repair.holders." if holder else "End it, or make it a service in repair.holders."
+        findings.append(
+            Finding("reset", "problem" if config.actions.reset else "advice", f"{blocker} would block it.", fix)
+        )
+    if any(gpu.instances for gpu in gpus) and not config.actions.reboot:
+        findings.append(Finding("reset", "advice", "GPUs in MIG mode are not reset.", "Consider actions.reboot."))
+    if not findings and os.getuid() != 0:
+        return [Finding("reset", "unknown", "Other users' processes cannot be seen.", "Run this as root.")]
+    return findings or [Finding("reset", "ok", "Nothing holds the GPUs that could not be stopped for one.")]
+
+
+def _unit_of(pid: int) -> str | None:
+    """Not one that we run in ourselves, as everything does in a container."""
+    with contextlib.suppress(OSError):
+        theirs, ours = (Path(f"/proc/{each}/cgroup").read_text() for each in (pid, "self"))
+        found = re.search(r":/system\.slice/(?:[^\n]*/)?([^/\n]+)\.service$", theirs, re.MULTILINE)
+        return found[1] if found and theirs != ours else None
+    return None
+
+
+def nhc(folder: Path = NHC_CHECK.parents[1]) -> Iterator[Finding]:
+    with contextlib.suppress(OSError):
+        text = re.sub(r"#.*", "", (folder / "nhc.conf").read_text(errors="replace"))
+        if "check_slurmrecover" not in text:
+            fix = "Run slurmrecover install, and add to nhc.conf:  * || check_slurmrecover"
+            yield Finding("NHC", "problem", "It can resume a node in the middle of our repair.", fix)
+        elif not (folder / "scripts" / NHC_CHECK.name).exists():
+            yield Finding("NHC", "problem", "nhc.conf names our check, which is missing.", "slurmrecover install")
+        else:
+            yield Finding("NHC", "ok", "It runs check_slurmrecover.")

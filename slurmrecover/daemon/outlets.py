@@ -1,0 +1,60 @@
+"""What the daemon tells the world outside: systemd, NHC, Prometheus and a webhook."""
+
+import contextlib
+import os
+from collections.abc import Coroutine
+from pathlib import Path
+
+from slurmrecover import wire
+from slurmrecover.config import Settings
+from slurmrecover.core import repair
+from slurmrecover.daemon import reports
+from slurmrecover.daemon.executor import Executor
+from slurmrecover.daemon.exporters import Exporters
+from slurmrecover.daemon.journal import Journal
+from slurmrecover.daemon.service_manager import ServiceManager
+from slurmrecover.daemon.sources import Sources
+from slurmrecover.daemon.webhook import Webhook
+from slurmrecover.version import VERSION
+
+_HOLDING = "holding"  # the file that NHC's check reads
+
+
+class Outlets:
+    def __init__(
+        self, settings: Settings, executor: Executor, journal: Journal, sources: Sources, manager: ServiceManager
+    ) -> None:
+        self._settings, self._executor, self._journal = settings, executor, journal
+        self._sources, self._manager = sources, manager
+        self._problems: dict[str, str] = {}
+        self._webhook = Webhook(settings, journal, executor, self._problems)
+        self._exporters = None
+        if settings.now.metrics.textfile or settings.now.metrics.port:
+            from slurmrecover.daemon.metrics import Metrics  # its library takes several MB
+
+            metrics = Metrics(lambda: executor.state, self.status)
+            executor.observers.append(metrics.observe)
+            self._exporters = Exporters(settings.now.metrics, metrics.render, self._problems)
+
+    def watchers(self) -> list[Coroutine[None, None, None]]:
+        exporting = self._exporters.watchers() if self._exporters else []
+        return [self._manager.feed_watchdog(), self._show_holding(), self._webhook.run(), *exporting]
+
+    def status(self) -> wire.Status:
+        self._journal.mend()
+        problems = [*filter(None, [self._journal.problem]), *self._problems.values()]
+        status = reports.status(self._executor.state, self._executor.gate.mode.value, self._sources.status(), problems)
+        status.version, status.config = VERSION, str(self._settings.path)
+        status.own_pids = [os.getpid(), *filter(None, [self._sources.gpus.nvml.pid])]
+        return status
+
+    async def _show_holding(self) -> None:
+        marker, shown = Path(self._settings.now.paths.run, _HOLDING), None
+        while True:
+            holding, mode = repair.holding(self._executor.state), self._executor.gate.mode.value
+            if (reason := holding[0].summary if holding else "", mode) != shown:
+                self._manager.tell(f"STATUS=Mode {mode}" + (f"; holds the node for {reason}" if reason else ""))
+                with contextlib.suppress(OSError):
+                    marker.write_text(f"{reason}\n") if reason else marker.unlink(missing_ok=True)
+                    shown = reason, mode
+            await self._executor.changed.wait(None)

@@ -1,0 +1,22 @@
+"""The way to Slurm that the config chooses."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from slurmrecover import config
+from slurmrecover.slurm.commands import SlurmCommands
+from slurmrecover.slurm.library import SlurmLibrary
+from slurmrecover.slurm.protocol import Slurm
+
+
+@contextlib.asynccontextmanager
+async def connected(settings: config.Slurm) -> AsyncIterator[Slurm]:
+    if settings.backend == "commands":
+        yield SlurmCommands(settings)
+        return
+    library = SlurmLibrary(settings)
+    await library.start()
+    try:
+        yield library
+    finally:
+        await library.stop()
