@@ -1,0 +1,120 @@
+"""A QEMU guest with Debian's kernel, systemd and Slurm, on this machine's /usr, read-only and without a network."""
+
+import contextlib
+import json
+import lzma
+import select
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import tools
+
+from slurmrecover.sandbox.layout import build_nvml
+from slurmrecover.sandbox.programs import DEBIAN_PACKAGES
+
+HERE = Path(__file__).parent
+PACKAGES = (
+    *("qemu-system-x86", "linux-image-amd64", "busybox-static", "systemd", "dbus-daemon", "dbus-system-bus-common"),
+    *("dbus", "kmod", "nftables", "procps", *DEBIAN_PACKAGES),
+)
+BOOT_MODULES = ("virtio_pci", "9pnet_virtio", "9p", "overlay")
+
+
+class Guest:
+    def __init__(self, qemu, folder):
+        self._qemu, self.folder = qemu, folder
+
+    def attempt(self, script, seconds=180):
+        self._qemu.stdin.write(json.dumps(script) + "\n")
+        self._qemu.stdin.flush()
+        return self.reply(seconds)
+
+    def reply(self, seconds):
+        line = self._qemu.stdout.readline() if select.select([self._qemu.stdout], [], [], seconds)[0] else ""
+        assert line, f"The guest does not answer:\n{(self.folder / 'console').read_text(errors='replace')[-5000:]}"
+        return json.loads(line)
+
+    def run(self, script):
+        status, output = self.attempt(script)
+        assert status == 0, f"{script}\n{output}"
+        return output.strip()
+
+    def wait_until(self, script, seconds=120):
+        deadline = time.monotonic() + seconds
+        while (done := self.attempt(script))[0] != 0:
+            assert time.monotonic() < deadline, f"{script}\n{done[1]}\n{self.run('journalctl -n 60 -o cat')}"
+            time.sleep(1)
+        return done[1].strip()
+
+    def printk(self, text):
+        """Only the kernel can write a record of its own facility, so its firewall logs a packet under this prefix."""
+        self.run(f"""nft -f - <<'END'
+flush ruleset
+table ip lines {{ chain out {{ type filter hook output priority 0; udp dport 9 log prefix "{text} "; }}; }}
+END
+echo > /dev/udp/127.0.0.1/9""")
+
+
+@contextlib.contextmanager
+def running(folder, venv):
+    packages = tools.unpacked("guest", *PACKAGES)
+    kernel = next(packages.glob("boot/vmlinuz-*"))
+    _write_initramfs(folder / "initramfs", packages)
+    shutil.copytree(HERE / "root", folder / "root")
+    (folder / "root/usr/local/lib").mkdir(parents=True, exist_ok=True)
+    build_nvml(folder / "root/usr/local/lib/libnvidia-ml.so.1")
+    shares = {"host": "/usr", "packages": packages, "venv": venv, "root": folder / "root"}
+    arguments = [
+        *("-accel", "tcg", "-cpu", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt", "-m", 1536, "-nodefaults", "-nic", "none"),
+        *("-display", "none", "-no-reboot", "-serial", f"file:{folder}/console", "-serial", "stdio"),
+        *(
+            word
+            for data in (*packages.glob("usr/share/qemu"), *packages.glob("usr/share/seabios"))
+            for word in ("-L", data)
+        ),
+        *(
+            "-kernel",
+            kernel,
+            "-initrd",
+            folder / "initramfs",
+            "-append",
+            "console=ttyS0 quiet panic=-1 mitigations=off",
+        ),
+    ]
+    for tag, path in shares.items():
+        arguments += ["-virtfs", f"local,path={path},mount_tag={tag},security_model=none,readonly=on,multidevs=remap"]
+    modules = {"QEMU_MODULE_DIR": str(next(packages.glob("usr/lib/*/qemu"), ""))}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "runner": subprocess.Popen, "env": modules}
+    with tools.run_from(packages, "qemu-system-x86_64", *arguments, **pipes) as qemu:
+        try:
+            guest = Guest(qemu, folder)
+            assert guest.reply(240) == "ready"
+            yield guest
+        finally:
+            qemu.kill()
+
+
+def _write_initramfs(archive, packages):
+    tree = archive.with_name("early")
+    tree.mkdir()
+    busybox = shutil.copy(next(packages.glob("**/bin/busybox")), tree)
+    shutil.copy(HERE / "init.sh", tree / "init")
+    modules = next(packages.glob("**/lib/modules/*-amd64"))
+    if not (modules / "modules.dep").exists():
+        depmod = tree / "depmod"
+        depmod.symlink_to(next(packages.glob("**/bin/kmod")))
+        libraries = ":".join(map(str, packages.glob("**/lib/*-linux-gnu")))
+        subprocess.run([depmod, "-b", modules.parents[2], modules.name], env={"LD_LIBRARY_PATH": libraries}, check=True)
+        depmod.unlink()
+    needs = dict(line.split(":") for line in (modules / "modules.dep").read_text().splitlines())
+    paths = {Path(path).name.partition(".")[0]: path for path in needs}
+    order = [
+        each for name in BOOT_MODULES if name in paths for each in (*needs[paths[name]].split()[::-1], paths[name])
+    ]
+    for number, path in enumerate(dict.fromkeys(order)):
+        content = (modules / path).read_bytes()
+        (tree / f"{number:02}.ko").write_bytes(lzma.decompress(content) if path.endswith(".xz") else content)
+    names = "".join(f"{path.name}\n" for path in tree.iterdir()).encode()
+    archive.write_bytes(subprocess.check_output([busybox, "cpio", "-o", "-H", "newc"], input=names, cwd=tree))
