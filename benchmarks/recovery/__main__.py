@@ -21,6 +21,7 @@ TUNED = (
     "AuthInfo=socket=/run/munge/socket,cred_expire=5",
     "SchedulerParameters=sched_interval=1,batch_sched_delay=0,sched_min_interval=0",
 )
+EXPEDITING = ("SlurmctldParameters=enable_expedited_requeue", "KillOnBadExit=1")
 # Otherwise a GPU that is drawn twice would rightly be quarantined.
 MANY_FAULTS = {"repair": {"probation": 0}, "budgets": {"resets": 1000}}
 # Each task notes the time and its node before anything else.
@@ -39,7 +40,8 @@ def tasks_of_run(sandbox, run):
 
 
 def submit(sandbox):
-    job = sandbox.output("sbatch", "--parsable", "--requeue", "--nodes=2", "--gres=gpu:4", "--wrap", SCRIPT)
+    requeue = "--requeue=expedite" if EXPEDITING[0] in sandbox.plan.slurm_conf else "--requeue"
+    job = sandbox.output("sbatch", "--parsable", requeue, "--nodes=2", "--gres=gpu:4", "--wrap", SCRIPT)
     tasks_of_run(sandbox, 0)
     return job
 
@@ -61,6 +63,22 @@ def stock(sandbox, faults, moments, spread):
         _, faulted_at = break_a_gpu(sandbox, run, moments)
         sandbox.output("scontrol", "requeue", job)
         times.append({"total": restart_time(sandbox, run, faulted_at)})
+    return times
+
+
+def bare_expedited(sandbox, faults, moments):
+    """Slurm alone, with an epilog that knows at no cost which node is bad."""
+    (sandbox.folder / "bin/slurm-prolog").write_text("#!/bin/sh\n")
+    (sandbox.folder / "bin/slurm-epilog").write_text("#!/bin/sh\n! rm /run/hardware/bad 2>/dev/null\n")
+    submit(sandbox)
+    times = []
+    for run in range(faults):
+        time.sleep(moments.uniform(4, 10))
+        _, node, gpus = moments.choice(tasks_of_run(sandbox, run))
+        (sandbox.folder / f"nodes/{node}/hardware/bad").touch()
+        faulted_at = sandbox.fault(node, int(gpus[0]), FAULTS["contained-ecc"])
+        times.append({"total": restart_time(sandbox, run, faulted_at)})
+        sandbox.output("scontrol", "update", f"NodeName={node}", "State=RESUME")
     return times
 
 
@@ -115,12 +133,25 @@ def main():
     parser.add_argument("--faults", type=int, default=20)
     parser.add_argument("--stock-runs", type=int, default=7)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--expedite", action="store_true", help="measure expedited requeue, on Slurm 25.11")
     args = parser.parse_args()
 
     def moments(lane):
         return random.Random(f"{args.seed}-{lane}")
 
     observing = {"mode": "observe"}
+    if args.expedite:
+        report("Expedited, Slurm alone", in_sandbox(bare_expedited, EXPEDITING, observing, args.faults, moments(0)))
+        for settings in (
+            {},
+            {"jobs": {"epilog_grace": 0}},
+            {"jobs": {"epilog_grace": 0}, "slurm": {"backend": "pyslurm"}},
+        ):
+            report(
+                f"Expedited, slurmrecover {settings}",
+                in_sandbox(recovered, EXPEDITING, settings, args.faults, moments(0)),
+            )
+        return
     with ThreadPoolExecutor(args.stock_runs) as pool:
         # Spread over 60 s, which is the period of the scheduler pass that a stock requeue waits for.
         lanes = pool.map(lambda lane: in_sandbox(stock, (), observing, 1, moments(lane), 64), range(args.stock_runs))
