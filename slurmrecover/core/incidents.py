@@ -168,6 +168,8 @@ def _merge(state: NodeState, incident: Incident, fault: Fault) -> Iterator[Actio
     incident.last_at = max(incident.last_at, fault.at)
     incident.count += 1
     if fault.diagnosis.is_urgent and _after_reset(incident, fault):
+        if not incident.flaw:  # which also has it journalled, as a mere repeat is not
+            yield Note("node", f"{fault.label} has come again after the repair.", incident=incident.id)
         incident.flaw = f"it faulted again after its repair ({fault.label})"
     if incident.phase is Phase.AWAITING_BUDGET and fault.diagnosis.hits_jobs and not incident.surveying:
         # Without a drain, new jobs land on it.

@@ -108,7 +108,7 @@ def _need(state: NodeState, incident: Incident) -> Outcome:
     if not incident.strongest.diagnosis.needs_repair:
         return Outcome.HARMLESS
     if incident.cause.is_drill:
-        return Outcome.HARMLESS if incident.drained_at is None else Outcome.REHEARSED
+        return Outcome.HARMLESS if incident.drained_at is None or incident.drained_by_others else Outcome.REHEARSED
     if incident.drained_at is None:
         return Outcome.OVER_BUDGET if incident.over_budget else Outcome.WITHHELD
     ladder.plan(state, incident)

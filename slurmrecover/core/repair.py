@@ -163,6 +163,7 @@ def another_keeps_node_out(state: NodeState, incident: Incident) -> bool:
     return any(
         other.id != incident.id
         and other.phase is not Phase.RESUMING
+        and not other.cause.is_drill
         and (other.drained_at is not None or is_active(other))
         for other in state.open_repairs()
     )
@@ -229,5 +230,6 @@ def advance(state: NodeState, incident: Incident, result: Result, now: float) ->
         "plan": f": {incident.verdict}" if incident.verdict else f" until {incident.place} has {awaited}",
     }
     sentence = sentence.format(detail=detail, flaw=incident.flaw, verdict=incident.verdict, **words)
+    sentence = sentence[:1].upper() + sentence[1:]
     needs_a_person = phase is Phase.KEEPING_OUT or outcome is Outcome.OVER_BUDGET
     yield from enter(incident, phase, sentence, "alert" if needs_a_person else "node")

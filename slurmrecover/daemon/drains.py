@@ -30,6 +30,9 @@ class Drains:
         self._turn = asyncio.Lock()
 
     async def drain(self, incident: Incident) -> Result:
+        # Unlike a fault's, a drill's drain that is withheld is not taken up again, so one that took effect must show.
+        if incident.cause.is_drill and (node := await self._slurm.node(self._node)).ours:
+            return Result(Outcome.DONE if node.reason == repair.DRILL_REASON else Outcome.FOREIGN)
         self._context.gate.check("drain")
         while (result := await self._try_drain(incident)) is None:
             pass

@@ -91,7 +91,7 @@ def test_a_reload_acts_and_a_page_is_really_taken_offline(guest):
 def test_the_keeper_outlives_the_daemon_and_the_step_and_an_ordinary_users_job_is_recovered(guest):
     guest.run(f"cat > /tmp/trainer.py <<'END'\n{TRAINER}END")
     submit = (
-        "sbatch --parsable --requeue --gres=gpu:2 -o out --wrap 'srun /opt/slurmrecover/bin/python /tmp/trainer.py'"
+        "sbatch --parsable --requeue --gres=gpu:2 --open-mode=append -o out --wrap 'srun /opt/slurmrecover/bin/python /tmp/trainer.py'"
     )
     job = guest.run(f"{AS_ADA} {submit}")
     guest.wait_until("grep 'step 2' /home/ada/out")
@@ -109,7 +109,7 @@ def test_the_keeper_outlives_the_daemon_and_the_step_and_an_ordinary_users_job_i
 
     guest.printk(f"{xid(guest, 48)} An uncorrectable double bit error (DBE) has been detected on GPU.")
 
-    resumed = guest.wait_until("grep 'run 1' /home/ada/out", seconds=240).split()
+    resumed = guest.wait_until("grep '^run 1' /home/ada/out", seconds=240).split()
     last = guest.run("grep 'run 0' /home/ada/out | tail -n 1").split()
     assert resumed[3] == resumed[5] and int(resumed[3]) >= int(last[3]) > 2
     guest.wait_until(f"{LOG} | grep 'back in service' && [ -z \"$(squeue -h)\" ]")
