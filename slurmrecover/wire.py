@@ -187,6 +187,7 @@ class Events(Struct):
 
 class Reloaded(Struct):
     needs_restart: list[str]  # the sections that changed, but count only from the next start
+    taken_up: list[str] = []  # faults that were only observed so far, and are now acted on
 
 
 class Finding(Struct):

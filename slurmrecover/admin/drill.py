@@ -52,6 +52,13 @@ class Drill:
         status = client.ask(wire.AskStatus(), wire.Status)
         if not os.access(wire.socket_path().with_name(wire.ADMIN_SOCKET), os.W_OK):
             raise SlurmRecoverError("Only root may drill the node. To drill a job of yours: slurmrecover drill JOB")
+        if status.mode == "paused":
+            raise SlurmRecoverError("No job can be restarted here, as the mode is paused.")
+        if status.incidents:
+            raise SlurmRecoverError(
+                f"This node has an open fault ({status.incidents[0].summary}); drill another node, "
+                "or if the fault is past, run: slurmrecover release"
+            )
         node = await self._slurm.node(status.node)
         if node.out_of_service:
             raise SlurmRecoverError(f"{status.node} is out of service ({printable(node.reason)}); drill another node.")
@@ -79,7 +86,8 @@ class Drill:
         explain.require_job_id(name)
         job = await self._slurm.job(name)
         if job is None or not job.running:
-            raise SlurmRecoverError(f"Job {name} is not running; a drill needs a running job of yours.")
+            state = f"is {job.state}" if job else "is not known to Slurm"
+            raise SlurmRecoverError(f"Job {name} {state}; a drill needs a running job of yours.")
         if os.getuid() not in (0, job.uid):
             raise SlurmRecoverError(f"Job {name} is not yours.")
         await self._reach_daemon_of(job)

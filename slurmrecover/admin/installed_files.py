@@ -93,7 +93,7 @@ class InstalledFiles:
     def _set_aside(self, target: Path) -> None:
         names = (target.with_name(f"{target.name}.edited{number or ''}") for number in range(1000))
         kept = next(name for name in names if not os.path.lexists(name))
-        self._tell("Saved", "Would save", f"{target}, which was not ours, as {kept}")
+        self._tell("Saved", "Would save", f"{target}, which someone else wrote or edited, as {kept}")
         None if self._dry_run else os.link(target, kept, follow_symlinks=False)
 
     def _save(self) -> None:

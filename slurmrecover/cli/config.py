@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from slurmrecover import client, wire
-from slurmrecover.config import load
+from slurmrecover.config import DEFAULT_PATH, load
 from slurmrecover.rules.book import Rulebook
 
 
@@ -13,9 +13,9 @@ def config() -> None:
 
 
 @config.command()
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("file", default=DEFAULT_PATH, type=click.Path(path_type=Path))
 def check(file: Path) -> None:
-    """Say what is wrong with FILE, if anything."""
+    """Say what is wrong with FILE, or with the installed config."""
     settings = load(file)
     Rulebook(settings.rules)
     click.echo(f"{file} is valid. The mode is {settings.mode.value}.")
@@ -24,5 +24,8 @@ def check(file: Path) -> None:
 @config.command()
 def reload() -> None:
     """Have this node's daemon read its config again. If it is wrong, the old one stays in force."""
-    left = client.ask(wire.Reload(), wire.Reloaded).needs_restart
+    reloaded = client.ask(wire.Reload(), wire.Reloaded)
+    left = reloaded.needs_restart
     click.echo("Reloaded the config." + (f" Changes under {', '.join(left)} need a restart." if left else ""))
+    for fault in reloaded.taken_up:
+        click.echo(f"An earlier fault is still open, and is taken up now: {fault}.")

@@ -30,5 +30,6 @@ def release(as_json: bool) -> None:
         click.echo(f"Nothing of slurmrecover's keeps {status.node} out.")
     for incident in status.incidents:
         raise SlurmRecoverError(
-            f"{status.node} is not released: {incident.verdict or f'its repair is {incident.phase}'}."
+            f"{status.node} is not released: {incident.verdict or f'its repair is {incident.phase}'}. "
+            "Repair it or reboot the node, and run this again."
         )

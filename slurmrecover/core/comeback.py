@@ -77,7 +77,7 @@ def _check_after_reboot(state: NodeState, incident: Incident, now: float) -> Ite
 def on_release(state: NodeState, event: Released, now: float) -> Iterator[Action]:
     """The parts start a new history, with a probation. The pages' addresses may mean other memory now."""
     state.offline_pages, state.page_errors = (), {}
-    yield Note("daemon", "An admin has released the node.")
+    yield Note("daemon", "An admin has asked to release the node.")
     if event.is_drained and not state.open_repairs():
         judgement.adopt_drain(state, now)
     for incident in state.open_repairs():
@@ -91,6 +91,7 @@ def on_release(state: NodeState, event: Released, now: float) -> Iterator[Action
             continue
         incident.drained_at = now if incident.drained_at is None else incident.drained_at
         incident.by_hand, incident.rung, incident.reset_at = True, None, now
+        incident.first_verdict = incident.first_verdict or incident.verdict * incident.quarantined
         incident.verdict = incident.flaw = ""
         ladder.note_attempt(state, incident, now)
         yield from repair.enter(incident, RepairPhase.VERIFYING)

@@ -12,13 +12,13 @@ from slurmrecover.core.state import Incident, NodeState
 
 def begin(state: NodeState, event: Drilled, now: float) -> Iterator[Action]:
     diagnosis = Diagnosis(
-        "a drill, in which nothing is broken",
+        "a rehearsal, in which nothing is broken",
         scope=Scope.NODE,
         culprit=Culprit.HARDWARE,
         remedy=Remedy.RESET_GPU if event.drains else Remedy.RESTART_APP,
         restart=Restart.ALL,
     )
-    yield from incidents.begin(state, Fault(DRILL, DRILL, diagnosis, job=event.job, at=now, wall=event.wall), None)
+    yield from incidents.begin(state, Fault(DRILL, "Drill", diagnosis, job=event.job, at=now, wall=event.wall), None)
 
 
 def spend(incident: Incident) -> None:

@@ -43,6 +43,8 @@ def climb(state: NodeState, incident: Incident, flaw: str) -> Outcome:
     incident.flaw = flaw
     if incident.by_hand or incident.rung is None:
         incident.verdict = incident.verdict or flaw
+        if incident.first_verdict and incident.verdict not in incident.first_verdict:
+            incident.verdict = f"{incident.first_verdict}; at its release, {incident.verdict}"
         incident.quarantined |= incident.remedy in _FOR_A_PERSON
         return Outcome.CONDEMNED
     incident.failed_rung = max(incident.rung, incident.failed_rung or incident.rung, key=lambda rung: rung.rank)
@@ -101,7 +103,7 @@ def note_cure(state: NodeState, incident: Incident, now: float) -> None:
     if incident.by_hand and incident.rung is None:  # released, so its history begins again
         state.attempts = tuple(each for each in state.attempts if each.part != incident.part or not each.result)
     note_result(state, incident, "verified", state.epoch + now)
-    incident.quarantined = False
+    incident.quarantined, incident.first_verdict = False, ""
     forget_put_off(state, incident)
 
 

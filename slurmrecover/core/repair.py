@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from slurmrecover.core import judgement, ladder
 from slurmrecover.core.faults import Rung
-from slurmrecover.core.jobs import REASON_PREFIX
+from slurmrecover.core.jobs import REASON_PREFIX, NodeRecord
 from slurmrecover.core.messages import Action, Note, Outcome, RepairAction, Result
 from slurmrecover.core.state import Incident, NodeState
 from slurmrecover.core.state import RepairPhase as Phase
@@ -174,6 +174,10 @@ def drain_reason(incident: Incident) -> str:
     if incident.cause.is_drill:
         return DRILL_REASON
     return f"{REASON_PREFIX} {incident.summary}; {incident.verdict or _PLANS[incident.rung]}"
+
+
+def is_drain_of(incident: Incident, node: NodeRecord) -> bool:
+    return node.ours and (node.reason == DRILL_REASON if incident.cause.is_drill else incident.place in node.reason)
 
 
 def enter(incident: Incident, phase: Phase, sentence: str = "", kind: str = "node") -> Iterator[Action]:

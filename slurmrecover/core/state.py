@@ -111,6 +111,7 @@ class Incident(Struct):
     flaw: str = ""  # why the rung that is being tried, or was tried last, is no cure
     verdict: str = ""  # why the node must stay out
     quarantined: bool = False  # the verdict outlasts a reboot
+    first_verdict: str = ""  # of a quarantine that a person has tried to end
 
     @property
     def part(self) -> str:

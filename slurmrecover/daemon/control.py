@@ -1,5 +1,6 @@
 """Answers the requests on the daemon's sockets, and shows users only their own jobs."""
 
+import contextlib
 from collections.abc import Callable
 
 import msgspec
@@ -12,7 +13,7 @@ from slurmrecover.daemon.executor import Executor
 from slurmrecover.daemon.job_service import JobService
 from slurmrecover.daemon.journal import Journal
 from slurmrecover.errors import SlurmRecoverError
-from slurmrecover.slurm.protocol import Slurm
+from slurmrecover.slurm.protocol import Slurm, SlurmError
 
 
 class Control:
@@ -48,6 +49,9 @@ class Control:
                 await self._jobs.epilog(request)
             case wire.SetPause(paused):
                 self._executor.dispatch(PauseSet(paused))
+                if self._executor.state.cluster_paused:  # which may have ended a moment ago
+                    with contextlib.suppress(SlurmError):
+                        await self._executor.gate.reservations()
                 return self._status()
             case wire.Release():
                 is_drained = (await self._slurm.node(self._executor.state.node)).ours

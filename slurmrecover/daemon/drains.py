@@ -10,6 +10,7 @@ from slurmrecover.core.messages import Outcome, Result
 from slurmrecover.core.state import Incident, RepairPhase
 from slurmrecover.daemon.context import Context
 from slurmrecover.daemon.waiting import looks, now
+from slurmrecover.permission import WithheldError
 
 _TICKET = "slurmrecover-drain-"
 _TICKET_MINUTES = 2
@@ -30,12 +31,17 @@ class Drains:
         self._turn = asyncio.Lock()
 
     async def drain(self, incident: Incident) -> Result:
-        # Unlike a fault's, a drill's drain that is withheld is not taken up again, so one that took effect must show.
-        if incident.cause.is_drill and (node := await self._slurm.node(self._node)).ours:
-            return Result(Outcome.DONE if node.reason == repair.DRILL_REASON else Outcome.FOREIGN)
-        self._context.gate.check("drain")
-        while (result := await self._try_drain(incident)) is None:
-            pass
+        try:
+            self._context.gate.check("drain")
+            while (result := await self._try_drain(incident)) is None:
+                pass
+        except WithheldError:
+            # A daemon that died may have drained it just before, and somebody must know to undo that.
+            if incident.phase is RepairPhase.DRAINING and repair.is_drain_of(
+                incident, await self._slurm.node(self._node)
+            ):
+                return Result(Outcome.ALREADY)
+            raise
         return result
 
     async def _try_drain(self, incident: Incident) -> Result | None:
@@ -145,7 +151,8 @@ class Drains:
         started, booted = node.slurmd_started_wall, self._context.state().epoch
         if incident.drained_at != 0 or started is None:
             return False
-        return started < booted - 1 or abs(booted + now() - started) < _REGISTRATION_SECONDS
+        is_old = started < max(booted, incident.faults[0].wall) - 1
+        return is_old or abs(booted + now() - started) < _REGISTRATION_SECONDS
 
     async def ask_for_reboot(self, incident: Incident) -> bool:
         async with self._turn:

@@ -3,7 +3,6 @@
 import contextlib
 import platform
 import time
-from importlib.metadata import version
 from pathlib import Path
 
 from slurmrecover import wire
@@ -14,6 +13,7 @@ from slurmrecover.daemon.journal import Journal
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.node.inventory import read_text, slot_of
 from slurmrecover.slurm.protocol import Slurm
+from slurmrecover.version import VERSION
 
 
 class Evidence:
@@ -26,7 +26,11 @@ class Evidence:
 
     async def gather(self, state: NodeState) -> wire.Evidence:
         """Of the open incidents, or else of the last ones that needed a repair."""
-        repaired = [each for each in state.incidents.values() if each.strongest.diagnosis.needs_repair]
+        repaired = [
+            each
+            for each in state.incidents.values()
+            if each.strongest.diagnosis.needs_repair and not each.cause.is_drill
+        ]
         findings = [await self._finding(state, incident) for incident in state.open_repairs() or repaired]
         return wire.Evidence(state.node, time.time(), await self._machine(), findings, list(state.offline_pages))
 
@@ -42,7 +46,7 @@ class Evidence:
             "kernel": platform.release(),
             "driver": read_text(self._driver_proc / "version"),
             "slurm": slurm,
-            "slurmrecover": version("slurmrecover"),
+            "slurmrecover": VERSION,
         }
 
     async def _finding(self, state: NodeState, incident: Incident) -> wire.Finding:

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from slurmrecover import config, wire
 from slurmrecover.core.messages import Reconfigured, Remark
+from slurmrecover.core.state import RepairPhase
 from slurmrecover.daemon.executor import Executor
 from slurmrecover.daemon.sources import Sources
 from slurmrecover.rules.book import Rulebook
@@ -34,7 +35,8 @@ class Reloader:
         self.settings.now = replace(new, **fixed)
         sources.use(rules)
         may_do_more = new.mode is config.Mode.ACT and (old.mode, old.actions) != (new.mode, new.actions)
+        withheld = [each for each in executor.state.incidents.values() if each.phase is RepairPhase.WITHHELD]
         executor.dispatch(Reconfigured(new.policy, may_do_more))
         if fixed:
             executor.dispatch(Remark("daemon", f"The changes under {', '.join(fixed)} need a restart."))
-        return wire.Reloaded(list(fixed))
+        return wire.Reloaded(list(fixed), [each.summary for each in withheld if may_do_more])

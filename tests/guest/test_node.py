@@ -90,9 +90,8 @@ def test_a_reload_acts_and_a_page_is_really_taken_offline(guest):
 
 def test_the_keeper_outlives_the_daemon_and_the_step_and_an_ordinary_users_job_is_recovered(guest):
     guest.run(f"cat > /tmp/trainer.py <<'END'\n{TRAINER}END")
-    submit = (
-        "sbatch --parsable --requeue --gres=gpu:2 --open-mode=append -o out --wrap 'srun /opt/slurmrecover/bin/python /tmp/trainer.py'"
-    )
+    script = "srun /opt/slurmrecover/bin/python /tmp/trainer.py"
+    submit = f"sbatch --parsable --requeue --gres=gpu:2 --open-mode=append -o out --wrap '{script}'"
     job = guest.run(f"{AS_ADA} {submit}")
     guest.wait_until("grep 'step 2' /home/ada/out")
     keeper = guest.run("pgrep -u ada -f slurmrecover.keeper")

@@ -54,6 +54,9 @@ def test_slurms_settings_and_the_gpus_holders_are_judged_also_without_a_daemon(m
     cluster.reconfigure(repair={"holders": ["nvidia-persistenced", "module:nvidia_drm"]}, jobs={"consent": "recover"})
     assert complaints(cluster).keys() == found.keys() - {"reset", "consent"}
 
+    cluster.reconfigure(repair={"check": "/usr/bin/nope {gpus}"}, webhook={"url_file": "/none"})
+    assert all(key in complaints(cluster)["config"] for key in ("repair.check", "webhook.url_file"))
+
     cluster.stop_daemon()
     (cluster.folder / "own.yaml").write_text("paths: {state: /run/journal, kernel_log: /none, driver_proc: /none}\n")
     shown = cluster.run("slurmrecover", "doctor", "--config", "own.yaml")

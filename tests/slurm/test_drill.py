@@ -31,6 +31,7 @@ def test_a_nodes_drill_recovers_its_own_job_and_touches_no_device_or_other_job(m
     assert (cluster.resets(), cluster.drain_reason(), cluster.status().incidents) == ([0] * 4, "", [])
     assert not any(gpu.probation_ends for gpu in cluster.status().gpus)
     assert "someone ran slurmrecover drill" in cluster.output("slurmrecover", "explain", result["job"])
+    assert "imaginary" not in cluster.run("slurmrecover", "report").stdout
     cluster.assert_nothing_left_behind()
 
 
@@ -38,9 +39,9 @@ def test_a_drill_fails_when_the_epilog_is_missing_and_is_refused_during_a_pause(
     cluster = make_cluster(nodes=1)
     cluster.output("slurmrecover", "pause")
     assert "as the mode is paused" in cluster.run("slurmrecover", "drill").stderr
-    assert "give sbatch more options" in cluster.run("slurmrecover", "drill", "--", "--partition=none").stderr
-    assert cluster.output("squeue", "--noheader") == ""
     cluster.output("slurmrecover", "resume")
+    assert "give sbatch more options" in cluster.run("slurmrecover", "drill", "--", "--partition=none").stderr
+    assert cluster.output("squeue", "--noheader", "--states=all") == ""
     (cluster.folder / "bin/slurm-epilog").write_text("#!/bin/sh\n")
 
     result, checks = drill(cluster)

@@ -367,3 +367,17 @@ def test_a_bad_page_of_host_memory_is_taken_offline_and_again_after_a_reboot(mak
     cluster.reboot("n1")
     cluster.wait_for_event("offline again, and the kernel confirms it")
     assert cluster.offlined_pages("n1") == [BAD_PAGE]
+
+
+def test_a_node_returns_after_a_swap_of_which_slurm_was_not_told(make_cluster):
+    cluster = make_cluster(nodes=1)
+    time.sleep(2)  # Slurm has slurmd's start in whole seconds
+    cluster.break_gpu("remap-failure")
+    cluster.wait_until_settled()
+
+    cluster.swap_gpu("n1", 0)
+    cluster.reboot("n1")
+
+    cluster.wait_for_event("The node is back in service")
+    cluster.start()
+    assert cluster.drain_reason() == ""

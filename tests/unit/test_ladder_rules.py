@@ -2,7 +2,7 @@
 
 import pytest
 from msgspec.structs import replace
-from node import GPUS, Node
+from node import GPUS, HEALTHY, Node
 
 from slurmrecover.core.budget import NodeSummary, drain_limit, drained_by_us
 from slurmrecover.core.faults import Rung
@@ -239,3 +239,17 @@ def test_a_reboot_counts_although_a_fault_and_an_admins_resume_cut_its_check_sho
     node.run(until=REBOOT)
 
     assert RepairPhase.SURVEYING in node.phases() and REBOOT not in node.phases()
+
+
+def test_a_release_that_fails_keeps_the_reason_for_the_quarantine():
+    node = Node()
+    assert [suffer(node, MEMORY) for _ in range(2)] == [([RESET], True), ([], False)]
+
+    for _ in range(2):
+        node.feed(Released(is_drained=True))
+        node.finish(2, reading=replace(HEALTHY, remap_pending=True))
+        node.run()
+
+    verdict = node.state.incident_by_id(2).verdict
+    assert verdict.endswith("so it is quarantined; at its release, a row remap is still pending")
+    assert verdict.count("quarantined") == 1

@@ -31,6 +31,7 @@ async def _examine(config_file: Path | None) -> list[Finding]:
         findings.append(from_error("daemon", error, "See journalctl -u slurmrecover."))
     path = config_file or Path(status.config if status and status.config else config.DEFAULT_PATH)
     settings = _settings(path, config_file is not None, findings)
+    findings += node_checks.named_files(settings)
     findings += node_checks.daemon(status, settings) if status else node_checks.log_access(settings)
     gpus: list[Gpu] = []
     try:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 import shutil
 import stat
 import sys
@@ -70,6 +71,20 @@ def log_access(config: Config) -> Iterator[Finding]:
             yield Finding("log", "problem", text, "Give the daemon CAP_SYSLOG and the device, or set paths.syslog.")
 
 
+def named_files(config: Config) -> Iterator[Finding]:
+    """Those that would otherwise be missed only at a fault."""
+    if config.repair.check and not shutil.which(program := shlex.split(config.repair.check)[0]):
+        text = f"repair.check runs {program}, which is no program, so every repair would fail."
+        yield Finding("config", "problem", text, "Install it, or correct the path.")
+    files = {"webhook.url_file": config.webhook.url_file, "webhook.token_file": config.webhook.token_file}
+    files["metrics.textfile"] = config.metrics.textfile and os.path.dirname(config.metrics.textfile)
+    for key, path in files.items():
+        if path and not os.path.exists(path):
+            yield Finding(
+                "config", "problem", f"{key} needs {path}, which is missing.", "Make it, or correct the path."
+            )
+
+
 def state_folder(config: Config) -> Iterator[Finding]:
     path = Path(config.paths.state)
     folder = os.open(next(each for each in (path, *path.parents) if os.path.exists(each)), os.O_PATH)
@@ -99,6 +114,8 @@ def keepers(run_by_root: bool) -> Iterator[Finding]:
         yield Finding("keepers", "problem", "There is no setpriv to start them with.", "Install util-linux.")
     elif run_by_root and closed:
         fix = "Install slurmrecover in /opt, and run: chmod -R a+rX /opt/slurmrecover"
+        if needed[1].is_relative_to(closed[0]) and not needed[0].is_relative_to(closed[0]):
+            fix = f"Make {sys.prefix} from another Python than {needed[1]}, such as the system's."
         yield Finding("keepers", "problem", f"Users cannot read {closed[0]}, so theirs would not start.", fix)
     else:
         yield Finding("keepers", "ok", "They can be started as a job's user.")
