@@ -12,7 +12,8 @@ from slurmrecover.slurm.protocol import SlurmError, SlurmUnavailableError
 from slurmrecover.text import printable
 
 _UNAVAILABLE = re.compile(
-    r"unable to contact|timed out|connection refused|zero bytes|communication|standby|try again|munge",
+    r"unable to contact|timed out|zero bytes|communication|standby|try again|munge|message (?:send|receive) fail"
+    r"|connection (?:refused|reset|abort)|broken pipe|transport endpoint|no route to|network is|temporarily unavail",
     re.IGNORECASE,
 )
 # A caller's own defaults for these commands would change what they select and print.

@@ -8,6 +8,8 @@ from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.slurm import parsing
 from slurmrecover.slurm.gres import gres_order, with_gres_indexes
 from slurmrecover.slurm.hostlist import expand
+from slurmrecover.slurm.programs import error_for
+from slurmrecover.slurm.protocol import SlurmUnavailableError
 
 # In PCI order, which is not the order of the minors.
 GPUS = [Gpu(f"0000:0{place}:00", f"GPU-{place}", minor, "", None) for place, minor in enumerate([2, 3, 0, 1])]
@@ -133,3 +135,16 @@ def test_a_share_of_a_gpu_holds_that_gpu(gres, gpus):
     job = JobRecord(7, "7", "", "RUNNING", "None", 0, 0, "gpu", "n1", True, True, False, 1, 0, 0.0, "", "")
 
     assert parsing.allocation(f"     Nodes=n1 CPU_IDs=0 Mem=0 GRES={gres}\n", job, "n1").gpus == gpus
+
+
+@pytest.mark.parametrize(
+    ("said", "is_tried_again"),
+    [
+        ("slurm_load_jobs error: Connection reset by peer", True),
+        ("slurm_load_node error: Broken pipe", True),
+        ("slurm_update error: Unable to contact slurm controller (connect failure)", True),
+        ("slurm_update error: Invalid node state specified", False),
+    ],
+)
+def test_a_controller_that_goes_away_in_mid_call_has_not_refused(said, is_tried_again):
+    assert isinstance(error_for("scontrol", said), SlurmUnavailableError) == is_tried_again
