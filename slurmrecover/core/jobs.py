@@ -39,6 +39,10 @@ class JobRecord(Struct, frozen=True):
         """The same on each node of this run."""
         return f"{self.whole if '+' in self.target else self.id}-{self.restarts}"
 
+    def shows_boost(self, own_nice: int) -> bool:
+        """Taking it back needs two calls, of which the second restores the Nice that it erased."""
+        return self.priority == TOP_PRIORITY or self.nice == 0 < own_nice
+
     @property
     def running(self) -> bool:
         return self.state in ("RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "SIGNALING", "RESIZING")

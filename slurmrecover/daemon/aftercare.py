@@ -4,7 +4,7 @@ import asyncio
 
 from msgspec.structs import replace
 
-from slurmrecover.core.jobs import TOP_PRIORITY, JobRecord, fence_name
+from slurmrecover.core.jobs import JobRecord, fence_name
 from slurmrecover.core.messages import AmendTrail, Outcome, Result, SeeOff
 from slurmrecover.core.trail import Interruption, entry_for, notice_of, with_entry
 from slurmrecover.daemon.context import Context
@@ -65,7 +65,7 @@ class Aftercare:
         if job is None or (entry := entry_for(job.admin_comment, attempt)) is None or entry.outcome:
             return
         await self._slurm.delete_reservation(fence_name(replace(job, restarts=attempt).run))
-        if entry.boosted and job.priority == TOP_PRIORITY and job.restarts == attempt + 1:
+        if entry.boosted and job.shows_boost(entry.nice) and job.restarts == attempt + 1:
             await self._slurm.restore_priority(job, entry.nice)
         job = await self._slurm.job(job_id) or job
         entry = replace(entry, outcome=f"Job {job.whole} restarted.")

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from slurmrecover.config import Jobs
 from slurmrecover.core import repair
-from slurmrecover.core.jobs import REASON_PREFIX, TOP_PRIORITY, Fate, JobRecord, Room, fate, fence_name, find_room
+from slurmrecover.core.jobs import REASON_PREFIX, Fate, JobRecord, Room, fate, fence_name, find_room
 from slurmrecover.core.messages import Outcome, RecoveryAction, Result
 from slurmrecover.core.state import Recovery
 from slurmrecover.core.state import RecoveryPhase as Phase
@@ -293,7 +293,7 @@ class RecoveryActions:
             return Result(Outcome.GONE)
         later = entry_for(job.admin_comment, story.attempt + 1)
         is_passed_on = later is not None and later.boosted and not later.outcome
-        if job.priority == TOP_PRIORITY and recovery.boosted and not is_passed_on:
+        if recovery.boosted and job.shows_boost(recovery.nice) and not is_passed_on:
             await self._slurm.restore_priority(job, recovery.nice)
             job = await self._look(recovery) or job  # the comment is rewritten whole, so from a fresh look
         is_news = entry_for(job.admin_comment, story.attempt) is None

@@ -154,8 +154,8 @@ class SlurmCommands:
         await self._update(f"JobId={job.target}", f"ExcNodeList={','.join(excluded)}", tolerate="no longer pending")
 
     async def restore_priority(self, job: JobRecord, nice: int) -> None:
-        # On a job that is not held, this just has the priority computed afresh.
-        await self._run("scontrol", "release", job.whole, tolerate="already finished")
+        if job.priority == TOP_PRIORITY:  # on a job that is not held, this just has the priority computed afresh
+            await self._run("scontrol", "release", job.whole, tolerate="already finished")
         if nice > 0:  # the boost erased it; a negative one wraps around on 22.05
             await self._update(f"JobId={job.whole}", f"Nice={nice}", tolerate="already finished")
 

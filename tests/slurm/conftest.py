@@ -7,7 +7,8 @@ from slurmrecover.sandbox.layout import Plan
 
 
 @pytest.fixture
-def make_cluster(tmp_path):
+def make_cluster(tmp_path, request):
+    backend = "commands" if "Interceptor" in request.function.__code__.co_names else BACKEND  # it wraps the commands
     with contextlib.ExitStack() as running:
         made = []
 
@@ -21,7 +22,7 @@ def make_cluster(tmp_path):
                 for key in ("clock_skew", "mig", "shards", "amd", "generation", "holders")
                 if key in more
             }
-            more["slurm"] = {"backend": BACKEND} | more.get("slurm", {})
+            more["slurm"] = {"backend": backend} | more.get("slurm", {})
             return running.enter_context(made[-1].running(Plan(nodes, 4, reset_seconds, quick, more, **plan)))
 
         yield make

@@ -245,3 +245,23 @@ def test_without_the_boost_the_priority_is_never_raised(make_cluster):
     cluster.wait_until_settled()
     assert TOP_PRIORITY not in cluster.controller_log()
     cluster.assert_nothing_left_behind()
+
+
+def test_an_expedited_job_keeps_its_output_and_its_limit_and_an_imitation_changes_nothing(make_cluster):
+    cluster = make_cluster(slurm_conf=("SlurmctldParameters=enable_expedited_requeue",))
+    is_real = cluster.output("sinfo", "--version").split()[-1] >= "25.11"
+    option = "--requeue=expedite" if is_real else "--comment=\n   ExpeditedRequeue=Yes\n"
+    job = cluster.start(option, "--open-mode=truncate", nodes=2, script=f"echo run $SLURM_RESTART_COUNT.; {SLEEPER}")
+
+    cluster.break_gpu("contained-ecc")
+
+    assert cluster.wait_for_run(job, 1, nodes=2) == ["n2", "n3"]
+    cluster.wait_until_settled()
+    assert any("is expedited" in event.text for event in cluster.events()) == is_real
+    wait_for(lambda: "run ." in cluster.read(f"{job}.out.run1"))
+    cluster.assert_nothing_left_behind()
+
+    cluster.break_gpu("contained-ecc", node="n2")
+
+    cluster.wait_for_event("is held", node="n2")
+    assert (cluster.field(job, "Reason"), cluster.nodes_of_run(job, 2)) == ("JobHeldUser", [])

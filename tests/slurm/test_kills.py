@@ -12,7 +12,7 @@ from intercept import ACTIONS, Interceptor
 from slurmrecover.sandbox.layout import Plan
 
 EVERY_POINT = [(when, action) for action in ACTIONS for when in ("before", "after")]
-SAMPLE = [("after", action) for action in ("drain", "signal", "requeue", "reset")]
+SAMPLE = [("after", action) for action in ("drain", "signal", "requeue", "priority restore", "reset")]
 HOLDER = "nvidia-persistenced"
 COUNTS_SIGNALS = (
     'srun bash -c \'trap "echo USR1 >> signals-$SLURM_JOB_ID" USR1; '
