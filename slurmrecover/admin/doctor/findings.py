@@ -18,4 +18,5 @@ class Finding(Struct, frozen=True):
 def from_error(check: str, error: Exception | str, fix: str, level: Level = "problem") -> Finding:
     """Our errors read "cause; fix". `fix` is for those that name none."""
     cause, _, own = str(error).rstrip(".").partition("; ")
-    return Finding(check, level, f"{cause}.", f"{own[:1].upper()}{own[1:]}." if own else fix)
+    ending = "" if ": " in own else "."  # none after a command
+    return Finding(check, level, f"{cause}.", own[:1].upper() + own[1:] + ending if own else fix)
