@@ -119,6 +119,8 @@ def take_up_withheld(state: NodeState) -> Iterator[Action]:
     for incident in state.incidents.values():
         if incident.phase is RepairPhase.WITHHELD:
             yield from repair.enter(incident, incident.withheld_in)
+        elif incident.phase is RepairPhase.KEPT_OUT and incident.drained_at is None:
+            yield from repair.enter(incident, RepairPhase.KEEPING_OUT)
         elif (
             incident.phase is RepairPhase.SURVEYING and incident.drained_at is None and incident in state.open_repairs()
         ):

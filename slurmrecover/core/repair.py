@@ -164,7 +164,7 @@ def another_keeps_node_out(state: NodeState, incident: Incident) -> bool:
         other.id != incident.id
         and other.phase is not Phase.RESUMING
         and not other.cause.is_drill
-        and (other.drained_at is not None or is_active(other))
+        and (other.drained_at is not None or is_active(other) or other.phase is Phase.KEPT_OUT)
         for other in state.open_repairs()
     )
 
