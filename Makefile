@@ -2,13 +2,17 @@ BIN := .venv/bin
 # The tests start thousands of Python processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-guest lint
+.PHONY: demo test test-all test-guest lint
 
 demo: .venv/base
 	$(BIN)/slurmrecover demo
 
 test: lint
+	$(BIN)/pytest --numprocesses=4 --dist=worksteal --ignore=tests/guest -m 'not slow'
+
+test-all: lint
 	$(BIN)/pytest --numprocesses=4 --dist=worksteal --ignore=tests/guest
+	$(MAKE) test-guest
 
 test-guest: .venv/dev
 	$(BIN)/pytest --exitfirst tests/guest
@@ -26,5 +30,5 @@ lint: .venv/dev
 	touch $@
 
 .venv/dev: .venv/base
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@

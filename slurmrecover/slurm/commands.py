@@ -108,7 +108,7 @@ class SlurmCommands:
         return OutputFiles(job.uid, next((parsing.output_paths(row) for row in rows if row["JobID"] == script), ()))
 
     async def local_pids(self, job: JobRecord, node: str, step: str = r"\S+") -> list[int]:
-        done = await self._run("scontrol", "listpids", str(job.id), node, tolerate="does not exist")
+        done = await self._run("scontrol", "listpids", str(job.id), node, tolerate="does not exist|[Nn]o (job )?steps")
         return [int(pid) for pid in re.findall(rf"^([0-9]+) +[0-9]+ +{step} ", done.output, re.MULTILINE)]
 
     async def signal(self, job: JobRecord, name: str, batch_shell: bool, receipt: Path) -> None:

@@ -195,6 +195,7 @@ def test_a_rerun_right_after_a_crash_finds_the_last_snapshot(tmp_path):
     assert (state["array"] == 5).all()
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments(tmp_path):
     proof = [sys.executable, Path(__file__).parents[2] / "benchmarks/checkpoint", f"--folder={tmp_path}"]
     result = subprocess.run([*proof, "kills", "--kills=24"], stdout=subprocess.PIPE, text=True, env=os.environ)

@@ -125,6 +125,7 @@ def with_factored_moments(folder, saving):
     return summary(state), [str(getattr(each, "placements", "")) for each in state["optim"].state[weight].values()]
 
 
+@pytest.mark.slow
 def test_optimizer_state_of_another_shape_than_its_parameter_is_cut_anew(tmp_path):
     [saved, _] = on_ranks(2, with_factored_moments, tmp_path, True)
 
@@ -258,6 +259,7 @@ def with_zero(folder, saving):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_each_rank_saves_its_part_of_a_zero_optimizer(tmp_path):
     assert on_ranks(2, with_zero, tmp_path, True) == on_ranks(2, with_zero, tmp_path, False)
 
@@ -272,6 +274,7 @@ def in_two_groups(folder, saving):
     return frozen(model)
 
 
+@pytest.mark.slow
 def test_ddp_in_subgroups_is_written_once_a_group(tmp_path):
     saved = on_ranks(4, in_two_groups, tmp_path, True)
 
@@ -371,6 +374,7 @@ def test_several_ranks_that_cannot_agree_are_refused(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("kind", "ranks"), [("ddp", 2), ("fsdp+tp", 4)])
+@pytest.mark.slow
 def test_export_joins_the_shards(tmp_path, run_cli, kind, ranks):
     [(saved, _, _), *_] = on_ranks(ranks, train_and_save, tmp_path / "ckpt", kind)
 

@@ -67,6 +67,7 @@ def test_contained_error_moves_the_job_and_spares_its_neighbour(make_cluster, un
 
 
 @pytest.mark.parametrize("linger", [0, 1.5])
+@pytest.mark.slow
 def test_uncontained_error_resumes_from_before_the_poison(make_cluster, undisturbed_weights, linger):
     cluster = make_cluster(slurm_conf=None)
     # The grace time keeps the ranks alive and computing garbage.
@@ -84,6 +85,7 @@ def test_uncontained_error_resumes_from_before_the_poison(make_cluster, undistur
     assert cluster.resets("n2") == [1, 0, 0, 0]
 
 
+@pytest.mark.slow
 def test_gpu_off_the_bus_moves_the_job_and_keeps_the_node_out(make_cluster, undisturbed_weights):
     cluster = make_cluster(slurm_conf=None)
     job = start_training(cluster)
@@ -97,6 +99,7 @@ def test_gpu_off_the_bus_moves_the_job_and_keeps_the_node_out(make_cluster, undi
     assert cluster.resets() == [0, 0, 0, 0]
 
 
+@pytest.mark.slow
 def test_full_cluster_holds_the_nodes_through_the_repair(make_cluster, undisturbed_weights):
     # The reset outlasts several scheduler passes, in each of which the rival could take n2.
     cluster = make_cluster(nodes=2, reset_seconds=10, slurm_conf=None)
@@ -114,6 +117,7 @@ def test_full_cluster_holds_the_nodes_through_the_repair(make_cluster, undisturb
     cluster.assert_nothing_left_behind()
 
 
+@pytest.mark.slow
 def test_own_async_save_is_signalled_finished_and_resumed_from(make_cluster):
     cluster = make_cluster(slurm_conf=None)
     job = cluster.submit_python("async_save.py", options=["--comment=recover=signal=USR1,grace=600"])

@@ -52,6 +52,7 @@ def lose_node(cluster, job, node, pause=None):
     cluster.output("scontrol", "update", f"JobId={job}", "StartTime=now")  # Slurm would wait two minutes
 
 
+@pytest.mark.slow
 def test_a_flush_of_a_minute_outlasts_torchrun_and_is_resumed_from(make_cluster):
     """Field report 14."""
     cluster = make_cluster(nodes=2)
@@ -75,6 +76,7 @@ def test_a_flush_of_a_minute_outlasts_torchrun_and_is_resumed_from(make_cluster)
     assert "not flushed" not in cluster.output("slurmrecover", "explain", job)
 
 
+@pytest.mark.slow
 def test_ranks_signalled_in_mid_backward_stop_at_one_step_and_a_hung_save_is_given_up(cluster):
     """Field report 16."""
     job = cluster.submit_python("hung_save.py", options=["--comment=recover=signal=USR1,grace=8"])
@@ -100,6 +102,7 @@ def test_loader_workers_live_through_the_request_to_stop(make_cluster, told_by, 
     assert cluster.wait_for_output(job, r"restored (\d+) batches")[1] == "20"
 
 
+@pytest.mark.slow
 def test_a_kill_in_mid_write_leaves_the_last_complete_checkpoint_to_resume_from(cluster):
     """Field report 17."""
     pause_before(cluster, 9)
@@ -115,6 +118,7 @@ def test_a_kill_in_mid_write_leaves_the_last_complete_checkpoint_to_resume_from(
     assert first_step(cluster, job, 1) == 5
 
 
+@pytest.mark.slow
 def test_one_script_starts_fresh_and_resumes_with_a_flush_and_without(cluster):
     """Field report 18."""
     pause_before(cluster, 7)

@@ -278,7 +278,8 @@ def test_a_wrong_config_keeps_the_old_one_and_a_right_one_takes_effect(make_clus
 
     ran = reload(acting + "gpus: {poll_interval: 1}")
 
-    assert ran is None or ran.stdout == "Reloaded the config. Changes under gpus need a restart.\n"
+    assert ran is None or ran.stdout.startswith("Reloaded the config. Changes under gpus need a restart.\n")
+    assert ran is None or "is taken up now: Xid 48" in ran.stdout
     cluster.wait_for_event("The changes under gpus need a restart")
     cluster.wait_for_event("back in service")
     assert (cluster.status().mode, cluster.resets(), cluster.drain_reason()) == ("act", [1, 0, 0, 0], "")

@@ -41,6 +41,7 @@ def test_preemption_flushes(make_cluster):
     assert usable_steps(cluster) == [2, 1] and list(cluster.folder.glob("ckpt/*/*/*.planes"))
 
 
+@pytest.mark.slow
 def test_the_time_limit_flushes(make_cluster):
     cluster = make_cluster(nodes=1)
     job = large_job(cluster, "--time=10")

@@ -59,7 +59,7 @@ def test_the_webhook_gets_each_event_of_an_incident_once_it_is_back_also_across_
     cluster.output("sh", "-c", f"setsid {cluster.python} {JOBS / 'receiver.py'} >/dev/null 2>&1 &")
 
     cluster.break_gpu("app-error", gpu=1)
-    cluster.break_gpu("gsp-timeout")
+    cluster.break_gpu("contained-ecc")
     cluster.wait_for_event("back in service")
     wait_for(lambda: cluster.read("refused").count("\n") >= 2)
     assert "answered 503" in cluster.status().problems[0] and "secret" not in cluster.status().problems[0]

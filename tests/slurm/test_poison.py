@@ -53,6 +53,7 @@ def test_the_job_resumes_from_just_before_the_error(skewed, node, persist):
 
 
 @pytest.mark.parametrize(("persist", "wrapper"), [("1", OWN_CLOCK), ("1h", "")], ids=["writing", "in memory"])
+@pytest.mark.slow
 def test_a_daemon_that_is_late_still_leaves_a_clean_step_and_no_other(skewed, persist, wrapper):
     job = start(skewed, persist, wrapper)
     skewed.signal_daemon("n2", signal.SIGSTOP)

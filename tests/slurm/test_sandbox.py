@@ -277,10 +277,12 @@ def test_the_demo_as_an_ordinary_user():
     assert "Drained the node" in words and "resumed after step" in words and "bit-identical" in words
 
 
+@pytest.mark.slow
 def test_the_demo_from_the_wheel(wheel_venv):
     assert_demo_passes_from(wheel_venv)
 
 
+@pytest.mark.slow
 def test_the_demo_from_a_git_url(tmp_path):
     assert_demo_passes_from(tools.installed_from(f"git+{tools.ROOT.as_uri()}", tmp_path / "venv"))
 
@@ -292,6 +294,7 @@ def assert_demo_passes_from(venv):
     assert ran.returncode == 0 and "bit-identical" in ran.stdout, ran.stdout + ran.stderr
 
 
+@pytest.mark.slow
 def test_the_demo_with_torch(run_cli):
     ran = run_cli("demo", "--torch")
 

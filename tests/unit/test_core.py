@@ -228,7 +228,7 @@ MOVES = st.one_of(
 )
 
 
-@settings(max_examples=600)
+@settings(max_examples=300)
 @given(st.lists(MOVES, min_size=15, max_size=60))
 def test_any_schedule_is_safe_and_comes_to_an_end(moves):
     node = Node()

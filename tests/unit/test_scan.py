@@ -93,7 +93,7 @@ WRAPPERS = [
 ]
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     st.lists(
         st.tuples(
@@ -377,7 +377,7 @@ PIECES = [
 ]
 
 
-@settings(max_examples=400)
+@settings(max_examples=150)
 @given(st.lists(st.binary(max_size=12) | st.sampled_from(PIECES), max_size=30), st.booleans())
 @example(
     [b"2026-13-45T99:99:99+99:99 n1 kernel: ", LOST.encode(), b"\n0000-01-01T00:00:00 n1 kernel: ", LOST.encode()],

@@ -9,6 +9,8 @@ import sys
 import time
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from slurmrecover import config
 from slurmrecover.core.jobs import TOP_PRIORITY
 from slurmrecover.slurm import backends
@@ -81,6 +83,7 @@ async def a_running_job_is_described_and_its_words_stay_text(slurm):
     assert (await slurm.output_files(job)).paths == (f"{os.getcwd()}/{job.id}.out",)
     assert [each.free.gpus[""] for each in await slurm.capacity("gpu")] == [2, 4]
     assert await slurm.job(999999) is None
+    assert await slurm.local_pids(job, "n1") and await slurm.local_pids(replace(job, id=999999), "n1") == []
 
     await slurm.set_admin_comment(job, WORDS)
     assert field(job.id, "admin_comment") == (await slurm.job(job.id)).admin_comment == WORDS
