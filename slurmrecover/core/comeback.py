@@ -8,7 +8,7 @@ from slurmrecover.core import judgement, ladder, pages, recovery, repair
 from slurmrecover.core.faults import Rung
 from slurmrecover.core.health import history
 from slurmrecover.core.messages import Action, Note, PauseSet, Poison, Released, Started, Survey
-from slurmrecover.core.state import Incident, NodeState, RecoveryPhase, RepairPhase
+from slurmrecover.core.state import Incident, NodeState, Recovery, RecoveryPhase, RepairPhase
 
 
 def on_start(state: NodeState, event: Started, now: float) -> Iterator[Action]:
@@ -37,11 +37,7 @@ def _after_reboot(state: NodeState, now: float) -> Iterator[Action]:
     """The clock has started again, every job here is dead, and every GPU has been reset."""
     state.jobs, state.put_off = {}, {}
     for each in list(state.recoveries.values()):
-        each.entered, each.drained_at, each.suspect_since = {}, None, None
-        each.in_place = False
-        each.fenced |= each.phase is RecoveryPhase.FENCING  # the fence may have gone up just before the end
-        sentence = f"The node rebooted, so job {each.record.whole} is left to Slurm."
-        yield from recovery.enter(state, each, RecoveryPhase.FINISHING, sentence, now)
+        yield from _wind_up(state, each)
     # A drain may have taken effect just before the end.
     kept = [
         each
@@ -54,6 +50,19 @@ def _after_reboot(state: NodeState, now: float) -> Iterator[Action]:
         incident.surveying, incident.last_at, incident.blockers = False, 0.0, frozenset()
         incident.drained_at = None if incident.drained_at is None else 0.0
         yield from _check_after_reboot(state, incident, now)
+
+
+def _wind_up(state: NodeState, run: Recovery) -> Iterator[Action]:
+    """Its story stays on the old clock, and ends at the last moment that is known."""
+    if run.phase is RecoveryPhase.RECORDING:
+        yield recovery.action(run, repeated=True)
+        return
+    run.in_place = False
+    run.fenced |= run.phase is RecoveryPhase.FENCING  # the fence may have gone up just before the end
+    sentence = f"The node rebooted, so job {run.record.whole} is left to Slurm."
+    if run.has_requeued:
+        sentence = f"Job {run.record.whole} was requeued before the node rebooted."
+    yield from recovery.enter(state, run, RecoveryPhase.FINISHING, sentence, max(run.entered.values()))
 
 
 def _check_after_reboot(state: NodeState, incident: Incident, now: float) -> Iterator[Action]:

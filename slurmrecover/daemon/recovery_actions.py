@@ -316,18 +316,20 @@ class RecoveryActions:
     async def _finish(self, action: RecoveryAction) -> Result:
         recovery, story = action.recovery, action.story
         await self._lift_fence(recovery)
-        if not recovery.fenced and not recovery.has_requeued:
+        if not (has_led := recovery.fenced or recovery.has_requeued):
             await self._require(recovery)
         if (job := await self._look(recovery)) is None:
             return Result(Outcome.GONE)
+        known = entry_for(job.admin_comment, story.attempt)
+        if known and known.node != story.node and not has_led:  # the entry and the boost are that node's
+            return Result(Outcome.DONE)
         later = entry_for(job.admin_comment, story.attempt + 1)
         is_passed_on = later is not None and later.boosted and not later.outcome
         if recovery.boosted and job.shows_boost(recovery.nice) and not is_passed_on:
             await self._slurm.restore_priority(job, recovery.nice)
             job = await self._look(recovery) or job
-        is_news = entry_for(job.admin_comment, story.attempt) is None
         await self._context.write_trail(job, story)
-        if is_news and _fate(recovery, job) is Fate.RUNNING:
+        if known is None and _fate(recovery, job) is Fate.RUNNING:
             with contextlib.suppress(SlurmError):
                 await self._slurm.tell(job, f"slurmrecover: {story.headline}: {story.cause}. {story.outcome}")
         if job.pending and recovery.exclude_node and not _has_moved_on(recovery, job):

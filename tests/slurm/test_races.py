@@ -8,6 +8,8 @@ import pytest
 from cluster import JOBS, SLEEPER, wait_for
 from intercept import Interceptor
 
+from slurmrecover.core.trail import read_trail
+
 TOP_PRIORITY = "4294967293"
 OUTLIVES_ITS_STEP = f"{SLEEPER}; sleep 1000"
 # A signal to a step that does not answer takes Slurm's MessageTimeout.
@@ -322,4 +324,31 @@ def test_when_the_only_leader_dies_the_restarted_runs_node_takes_the_boost_back(
     wait_for(lambda: f"Result:  Job {job} restarted" in cluster.output("slurmrecover", "explain", job, node="n2"))
     assert TOP_PRIORITY in cluster.controller_log()
     assert [cluster.field(job, name) for name in ("State", "RestartCnt", "Nice")] == ["RUNNING", "1", "50"]
+    cluster.assert_nothing_left_behind()
+
+
+@pytest.mark.slow
+def test_reboots_of_the_faulty_nodes_leave_the_waiting_jobs_story_whole(make_cluster):
+    cluster = make_cluster(nodes=2, jobs={"takeover": 100})
+    daemons = Interceptor(cluster)
+    job = cluster.start(nodes=2)
+    daemons.stall("before", "step kill")
+    cluster.break_gpu("off-the-bus", node="n1", linger=1000)
+    with daemons.stalled():
+        cluster.break_gpu("off-the-bus", node="n2", linger=1000)
+        cluster.wait_for_event("Another node's daemon is recovering", node="n2")
+    cluster.wait_for_event("back to the scheduler")
+    [before] = read_trail(cluster.field(job, "admin_comment"))
+
+    cluster.reboot("n2")
+    wait_for(lambda: not cluster.status("n2").recoveries)
+    assert read_trail(cluster.field(job, "admin_comment")) == [before]
+    assert cluster.field(job, "PriorityLong") == TOP_PRIORITY
+    cluster.reboot("n1")
+    wait_for(lambda: not cluster.status("n1").recoveries)
+
+    [after] = read_trail(cluster.field(job, "admin_comment"))
+    assert after.outcome == f"Job {job} was requeued before the node rebooted."
+    assert after.is_restart and after.phases["flush"] == before.phases["flush"]
+    cluster.wait_for_output(job, f"after run 1, job {job} was requeued")
     cluster.assert_nothing_left_behind()

@@ -134,6 +134,19 @@ def test_a_reboot_has_a_lost_gpu_verified_and_the_node_returned():
     assert node.phases()[-2:] == [RepairPhase.VERIFYING, RepairPhase.RESUMING]
 
 
+def test_a_reboot_keeps_what_is_known_of_a_requeued_run():
+    node = Node()
+    node.fault(95)
+    node.run(until=RecoveryPhase.STARTING)
+    before = node.under_way["7-0"].story
+    node.boot, node.now = "next boot", 20.0
+    node.restart()
+
+    after = node.under_way["7-0"].story
+    assert before.suspect_since and before.is_restart
+    assert after == replace(before, outcome="Job 7 was requeued before the node rebooted.")
+
+
 def test_holding_the_nodes_ends_when_the_repair_fails():
     node = Node()
     node.fault(48)
