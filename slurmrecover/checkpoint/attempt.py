@@ -1,6 +1,5 @@
 """One run's snapshots. The rule: never overwrite the newest clean step that all ranks have."""
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,6 +17,7 @@ from slurmrecover.checkpoint.ranks import Ranks, first_text, raise_together, tog
 from slurmrecover.checkpoint.schedule import Costs
 from slurmrecover.checkpoint.settings import Settings
 from slurmrecover.checkpoint.slots import Slots
+from slurmrecover.checkpoint.stall import Stall
 from slurmrecover.checkpoint.warden import Warden
 from slurmrecover.errors import CheckpointError
 from slurmrecover.keeper.protocol import ASSUMED_BANDWIDTH
@@ -52,7 +52,7 @@ class Attempt:
         self._asked, self._written, self._durable = _NO_STEP, _UNSETTLED, _NO_STEP
         self._length = 0
         self._tree = ""
-        self._stall = _Stall()
+        self._stall = Stall()
         author = Author(ranks.rank, ranks.size, settings.compression)
         self._author = together(ranks, lambda: link.attach(number, author, self._slots.descriptors))
 
@@ -64,7 +64,7 @@ class Attempt:
     def costs(self) -> Costs:
         on_gpu = transfer.stall() if (transfer := self._slots.gpus.transfer) and not self._slots.copying else 0.0
         write = max(_SHORTEST_WRITE, self._link.write_seconds or self._length / ASSUMED_BANDWIDTH)
-        return Costs(self._stall.last + on_gpu, write, self._direct)
+        return Costs(self._stall.usual + on_gpu, write, self._direct)
 
     @property
     def has_loose_ends(self) -> bool:
@@ -244,7 +244,7 @@ class Attempt:
         self._slots.fill(slot, step, image, captured.optimizers, write)
         self._torn, self._asked = False, step if persist else self._asked
         self._stall.seconds += time.monotonic() - began - self._slots.setup_seconds
-        self._stall.last, self._stall.seconds = self._stall.seconds, 0.0
+        self._stall.end_snapshot()
 
     def _write_directly(self, step: int, image: Image) -> None:
         writer, folder, began = Writer(), self._folder, time.monotonic()
@@ -303,22 +303,6 @@ class Attempt:
     def _warn(self, text: str) -> None:
         if self._ranks.rank == 0:
             warn(text)
-
-
-class _Stall:
-    """What a snapshot costs the job. Waiting for a slower rank is left out: the next step would wait as long."""
-
-    def __init__(self) -> None:
-        self.seconds = 0.0  # since the last snapshot, votes included
-        self.last = 0.0
-        self._quickest = math.inf
-
-    def collective(self, call: Callable[[Sequence[int]], list[int]], values: Sequence[int]) -> list[int]:
-        began = time.monotonic()
-        result = call(values)
-        self._quickest = min(self._quickest, time.monotonic() - began)
-        self.seconds += self._quickest
-        return result
 
 
 def suspect_state_error() -> CheckpointError:

@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 import weakref
+import zlib
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,6 +21,7 @@ from slurmrecover.text import printable
 
 _NAME = ".lock"
 _SECONDS_FOR_A_HOLDER_TO_DIE = 3.0
+_SECONDS_FOR_SLURM_TO_END_A_TWIN = 60.0
 _held: "weakref.WeakSet[BinaryIO | socket.socket]" = weakref.WeakSet()
 
 
@@ -42,16 +44,23 @@ class _Owner(Struct):
     job: int | None = None
     run: int = 0
     launch: int = 0
+    nodes: int = 0  # a checksum of the job's node list
 
     @classmethod
     def this_process(cls) -> "_Owner":
         run, launch = map(client.launch_count, ("SLURM_RESTART_COUNT", "SLURMRECOVER_LAUNCH"))
-        return cls(socket.gethostname(), os.getpid(), client.current_job(), run, launch)
+        nodes = zlib.crc32(os.environb.get(b"SLURM_JOB_NODELIST", b""))
+        return cls(socket.gethostname(), os.getpid(), client.current_job(), run, launch, nodes)
 
     def is_our_earlier_run(self) -> bool:
         """On a dead host, or stuck in a GPU's driver. It must not hold up its own restart."""
         us = self.this_process()
         return us.job is not None and self.job == us.job and (self.run, self.launch or us.launch) < (us.run, us.launch)
+
+    def is_our_twin(self) -> bool:
+        """A controller that crashes can forget a start, and start the same run again elsewhere."""
+        us = self.this_process()
+        return us.job is not None and (self.job, self.run) == (us.job, us.run) and self.nodes != us.nodes
 
     def __str__(self) -> str:
         if (self.host, self.pid) == (socket.gethostname(), os.getpid()):
@@ -62,7 +71,7 @@ class _Owner(Struct):
 
 def lock_folder(folder: Path) -> BinaryIO:
     folder.mkdir(parents=True, exist_ok=True)
-    deadline = time.monotonic() + _SECONDS_FOR_A_HOLDER_TO_DIE
+    began = time.monotonic()
     while True:
         with contextlib.ExitStack() as unless_locked:
             file = unless_locked.enter_context(open(folder / _NAME, "a+b", buffering=0))
@@ -73,9 +82,10 @@ def lock_folder(folder: Path) -> BinaryIO:
                 unless_locked.pop_all()
                 return file
             owner = _read_owner(file)
+        patience = _SECONDS_FOR_SLURM_TO_END_A_TWIN if owner.is_our_twin() else _SECONDS_FOR_A_HOLDER_TO_DIE
         if owner.is_our_earlier_run():
             (folder / _NAME).unlink(missing_ok=True)
-        elif time.monotonic() > deadline:
+        elif time.monotonic() > began + patience:
             raise CheckpointError(f"{folder} is in use by {owner}.")
         else:
             time.sleep(0.05)

@@ -6,6 +6,7 @@ import shutil
 import stat
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
@@ -219,6 +220,17 @@ def test_a_second_job_may_read_but_not_write(tmp_path, other_job):
         with pytest.raises(CheckpointError, match=r"Another job has written to .* since this one restored"):
             reader.save(1)
     assert (other_job.returncode, restore(tmp_path, {"step": 0})) == (0, 1)
+
+
+def test_a_run_that_was_started_twice_waits_for_its_twins_end(tmp_path, other_job, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    with pytest.raises(CheckpointError, match="in use by another job, 7"):
+        next(Checkpointer(tmp_path, {"step": 0}).steps(3))
+
+    monkeypatch.setenv("SLURM_JOB_NODELIST", "elsewhere")
+    threading.Timer(4, other_job.kill).start()
+    with Checkpointer(tmp_path, {"step": 0}) as ckpt:
+        assert list(ckpt.steps(3)) == [1, 2]
 
 
 @pytest.mark.parametrize("by_hand", [False, True])

@@ -14,6 +14,7 @@ from saving import restore, save, steps_on_disk
 from slurmrecover import Checkpointer, CheckpointError
 from slurmrecover.checkpoint.schedule import Costs, persist_seconds, snapshot_seconds
 from slurmrecover.checkpoint.settings import Every, Settings
+from slurmrecover.checkpoint.stall import Stall
 
 AUTOMATIC = Settings(Every(), Every(), 2, 0.01, None, None, (), (), False, True, "report", 5.0, True)
 
@@ -208,3 +209,13 @@ def test_a_synthetic_commit_of_many_ranks(tmp_path):
     result = subprocess.run([*proof, "commit", "--ranks=64"], stdout=subprocess.PIPE, text=True, check=True)
 
     assert "| 64 | 129 |" in result.stdout
+
+
+def test_one_slow_snapshot_does_not_lengthen_the_interval_but_two_do():
+    stall, usual = Stall(), []
+    for seconds in (0.01, 3, 0.01, 0.01, 2, 2, 0.01, 0.01):
+        stall.seconds += seconds
+        stall.end_snapshot()
+        usual.append(stall.usual)
+
+    assert usual == [0.01, 0.01, 0.01, 0.01, 0.01, 2, 2, 0.01]
