@@ -29,7 +29,9 @@ class Children:
         on_end: Callable[[int], None] | None = None,
     ) -> int:
         with (INSIDE / f"log/{log or command[0]}.out").open("ab") as output:
-            child = subprocess.Popen(command, env=self._environment, stdout=output, stderr=output, preexec_fn=enter)
+            child = subprocess.Popen(
+                command, env=self._environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, preexec_fn=enter
+            )
         self._running[child.pid] = child, on_end
         return child.pid
 

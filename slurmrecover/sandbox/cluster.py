@@ -47,7 +47,8 @@ class Sandbox:
         except (OSError, msgspec.DecodeError):
             raise self._not_running() from None
 
-    def up(self, plan: Plan) -> None:
+    def up(self, plan: Plan, lifeline: int = subprocess.DEVNULL) -> None:
+        """If `lifeline` reads from a pipe, the sandbox ends when that is closed."""
         Rulebook(msgspec.convert(plan.settings, config.Config).rules)
         if unknown := [name for name in plan.holders if name not in HOLDERS]:
             raise SlurmRecoverError(f"The sandbox has no holder {unknown[0]}; choose from {', '.join(HOLDERS)}.")
@@ -63,7 +64,7 @@ class Sandbox:
             ) from None
         with (self.folder / "log/init.out").open("wb") as log:
             command = [sys.executable, "-m", _INIT, str(self.folder)]
-            subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", start_new_session=True)
+            subprocess.run(command, stdin=lifeline, stdout=log, stderr=log, cwd="/", start_new_session=True)
         try:
             self._wait_for("The sandbox", self._not_ready)
         except BaseException:
@@ -86,11 +87,14 @@ class Sandbox:
 
     @contextlib.contextmanager
     def running(self, plan: Plan) -> Iterator["Sandbox"]:
-        self.up(plan)
-        try:
-            yield self
-        finally:
-            self.down()
+        """The sandbox also ends if this process is killed."""
+        theirs, ours = os.pipe()
+        with open(theirs, "rb"), open(ours, "wb"):
+            self.up(plan, theirs)
+            try:
+                yield self
+            finally:
+                self.down()
 
     def enter(self, node: str, command: list[str]) -> int:
         """Moves this process into the sandbox for good. To come back, use `run`."""

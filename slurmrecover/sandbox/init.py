@@ -8,6 +8,7 @@ import contextlib
 import os
 import signal
 import socket
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -33,6 +34,8 @@ class Cluster:
 
     async def run(self) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._children.reap)
+        if stat.S_ISFIFO(os.fstat(sys.stdin.fileno()).st_mode):  # whoever holds its other end owns the sandbox
+            asyncio.get_running_loop().add_reader(sys.stdin, os._exit, 0)
         # One for each node, or Slurm 25.11 takes a step's credential on its second node for a replay.
         await asyncio.gather(
             *map(self._start_munge, (MUNGE, *(INSIDE / "nodes" / name / "munge" for name in self._nodes)))

@@ -48,6 +48,27 @@ def processes_in(namespace):
     return found
 
 
+OWNER = """
+import pathlib, sys
+from slurmrecover.sandbox.cluster import Plan, Sandbox
+with Sandbox(pathlib.Path(sys.argv[1])).running(Plan(nodes=1)) as sandbox:
+    print(sandbox.output("readlink", "/proc/self/ns/pid"), flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_a_sandbox_ends_with_the_program_that_runs_it_even_if_that_is_killed(tmp_path):
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", OWNER, tmp_path], text=True, **pipes) as owner:
+        try:
+            namespace = owner.stdout.readline().strip()
+            assert processes_in(namespace)
+            owner.kill()
+            wait_for(lambda: not processes_in(namespace), 20)
+        finally:
+            Cluster(tmp_path).down()
+
+
 def test_the_commands_work_side_by_side_and_down_leaves_no_process(tmp_path, run_cli):
     first, second = tmp_path / "with space", tmp_path / ("long" * 40)
     try:
