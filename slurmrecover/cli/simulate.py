@@ -24,10 +24,11 @@ def _span(text: str) -> float:
 
 
 def _long_span(text: str) -> float:
-    if not re.fullmatch(r"[0-9.]+\s*(ms|s|m|h|d)", text.strip().lower()):
-        example = text if text.isdigit() and int(text) else 3
-        raise ValueError(f"{text!r} needs one of the units s, m, h and d, as in {example}h")
-    return _span(text)
+    """Seconds are seldom what a bare number means here."""
+    seconds = _span(text)
+    if text.strip()[-1].isdigit():
+        raise ValueError(f"{text!r} needs a unit, as in {text.strip()}h")
+    return seconds
 
 
 def _days(text: str) -> float:

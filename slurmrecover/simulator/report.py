@@ -100,7 +100,8 @@ def lines(forecast: Forecast, way: Way, config: Config, is_even: bool, trace: Tr
     if chosen.counts["over_budget"] > _OFTEN * chosen.counts["faults"]:
         yield "The drain budget is often full, so repairs wait and more spares are needed; see budgets.drains."
     if forecast.is_short:
-        yield "This run is short, so its figures are rough and its spares may be too few; give more --days."
+        more = "a longer trace" if trace and forecast.seconds >= trace.days * DAY else "more --days"
+        yield f"This run is short, so its figures are rough and its spares may be too few; give {more}."
     yield "\nAssumptions"
     for setting in settings():
         yield f"  {setting.option:<20}{setting.show(getattr(given, setting.name)):>8}  {setting.description}"

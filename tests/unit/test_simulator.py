@@ -124,6 +124,8 @@ def test_the_command_prints_plots_and_reads_a_trace(run_cli, tmp_path):
     assert f"{found['effective_time']:.1%}" in text and "a fault every 12h in the trace" in text
     assert all(f"--{name.replace('_', '-')} " in text for name in found["assumptions"])
     assert "GPU-hours lost" in (tmp_path / "plot.html").read_text()
+    half = ("simulate", "--gpus=80", *options[2:])
+    assert "give a longer trace" in run_cli(*half).stdout and "give more --days" in run_cli(*half, "--days=9").stdout
 
 
 @pytest.mark.parametrize(
