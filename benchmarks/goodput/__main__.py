@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import math
 import random
 import statistics
 import subprocess
@@ -80,8 +81,11 @@ def under_faults(way, how, faults, period, seed):
         first, last = (max(each for each in steps if each[0] <= moment) for moment in (began, ended))
         # A job that is down at the end has only what it has saved.
         kept = last[1] if last[0] > max(hits) + 1 else (last[1] + 1) // int(how) * int(how) - 1
-        breaks = [(later[0] - earlier[0], earlier[1] + 1 - later[1]) for earlier, later in pairwise(steps)]
-        breaks = sorted(breaks)[-(len(readies) - 1) :]
+        breaks = [
+            (later[0] - earlier[0], earlier[1] + 1 - later[1])
+            for earlier, later in pairwise(steps)
+            if any(earlier[0] < ready <= later[0] for ready in readies)
+        ] or [(math.nan, math.nan)]  # where no restart has made a step yet
         return kept - first[1], len(hits), *(statistics.mean(each) for each in zip(*breaks, strict=True))
 
 
