@@ -1,4 +1,7 @@
-"""A busy sandbox under a storm of faults and kills, judged from outside."""
+"""A busy sandbox under a storm of faults and kills, judged from outside.
+
+Run the full size on a machine that you can lose: see docs/benchmarks.md.
+"""
 
 import argparse
 import os
