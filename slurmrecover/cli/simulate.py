@@ -25,10 +25,13 @@ def _span(text: str) -> float:
 
 def _long_span(text: str) -> float:
     """Seconds are seldom what a bare number means here."""
-    seconds = _span(text)
+    try:
+        parse_duration(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a duration; write a number with one of the units s, m, h and d") from None
     if text.strip()[-1].isdigit():
         raise ValueError(f"{text!r} needs a unit, as in {text.strip()}h")
-    return seconds
+    return _span(text)
 
 
 def _days(text: str) -> float:
@@ -38,7 +41,7 @@ def _days(text: str) -> float:
 
 
 def _whole(text: str, least: int = 0) -> int:
-    if not re.fullmatch(r"[0-9]+|[0-9]{1,3}(,[0-9]{3})+", text):
+    if not re.fullmatch(r"-?[0-9]+|[0-9]{1,3}(,[0-9]{3})+", text):
         raise ValueError(f"{text!r} is no whole number; write it out, as in 16384")
     if not least <= (number := int(text.replace(",", ""))) <= 10_000_000:
         raise ValueError(f"{text} is not in the range from {least} to 10,000,000")

@@ -54,6 +54,8 @@ def forecast(
     trace: tuple[Trace, int] | None = None,
 ) -> Forecast:
     """`trace` comes with the size of its fleet."""
+    if trace:  # each of its faults took a node out, which a hang does not
+        given = replace(given, hangs=0.0)
     if given.hangs + given.lost_nodes > 1:
         raise SlurmRecoverError(
             f"--hangs ({given.hangs:g}) and --lost-nodes ({given.lost_nodes:g}) are shares of all faults; "

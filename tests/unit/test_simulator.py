@@ -112,7 +112,7 @@ def test_the_command_prints_plots_and_reads_a_trace(run_cli, tmp_path):
         for later, kind in ((0.5, "fault_start"), (1, "fault_end"))
     ]
     (trace := tmp_path / "trace.json").write_text(json.dumps(events), encoding="utf-8-sig")
-    options = ("simulate", "--gpus=160", "--trace", trace, "--trace-nodes=10", "--start-up=2m", "--hangs=0%")
+    options = ("simulate", "--gpus=160", "--trace", trace, "--trace-nodes=10", "--start-up=2m", "--lost-nodes=20%")
 
     found = json.loads(run_cli(*options, "--json", "--restart=requeue").stdout)
     text = run_cli(*options, "--plot", tmp_path / "plot.html").stdout
@@ -128,10 +128,23 @@ def test_the_command_prints_plots_and_reads_a_trace(run_cli, tmp_path):
     assert "give a longer trace" in run_cli(*half).stdout and "give more --days" in run_cli(*half, "--days=9").stdout
 
 
+@pytest.mark.parametrize("hangs", [(), ("--hangs=1",)])
+def test_no_outage_of_a_trace_is_taken_for_a_hang(run_cli, tmp_path, hangs):
+    events = [{"node_id": "n17", "event_time": 2.5, "event_type": "fault_start"}]
+    events += [{"node_id": "n17", "event_time": 3.1, "event_type": "fault_end"}]
+    (trace := tmp_path / "trace.json").write_text(json.dumps(events))
+
+    found = json.loads(run_cli("simulate", "--gpus=512", "--trace", trace, "--trace-nodes=64", "--json", *hangs).stdout)
+
+    assert [way["spares_needed"] for way in found["ways"].values()] == [1, 1, 1]
+    assert found["assumptions"]["hangs"] == 0
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
         ("--gpus 0", "not in the range"),
+        ("--gpus 8 --spares -1", "not in the range from 0"),
         ("--gpus 8 --start-up soon", "not a duration"),
         ("--gpus 8 --gpu-mtbf 20000", "as in 20000h"),
         ("--gpus 8 --fault-every 3", "as in 3h"),
