@@ -114,6 +114,13 @@ def test_the_simulations_that_are_shown_run(tmp_path):
     assert (tmp_path / "forecast.html").stat().st_size
 
 
+def test_the_figure_for_a_tuned_stock_slurm_is_the_simulators(tmp_path):
+    text = prose(ROOT / "docs/benchmarks.md")
+    options, shown = re.search(r"With `(--stock-stall [^`]+)`.*? ([\d.]+%) on 16,384", text).groups()
+    output = manual.run_shell(f"slurmrecover simulate --gpus 16384 {options}", tmp_path)
+    assert re.search(r"Effective training time +(\S+)", output)[1] == shown
+
+
 class Interrupted(Exception):
     pass
 
