@@ -48,7 +48,8 @@ class Step:
             'export PET_NODE_RANK=$NODE_RANK; unset SLURM_HOSTFILE; exec "$@"'
         )
         ours = [f"--job-name={os.path.basename(self.program[0])}", *(_FOR_A_RESTART if is_restart else ())]
-        layout = [f"--nodes={len(self.tasks)}", f"--ntasks={sum(self.tasks)}", f"--distribution={self.distribution}"]
+        # The host file gives the nodes. Slurm 24.11 refuses --nodes beside it.
+        layout = [f"--ntasks={sum(self.tasks)}", f"--distribution={self.distribution}"]
         return [self.srun, *ours, *self.options, *layout, "/bin/sh", "-c", script, "sh", *self.program]
 
     def environment(self, job: Mapping[str, str], allocated: int, host_file: Path) -> dict[str, str]:
