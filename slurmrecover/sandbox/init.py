@@ -104,7 +104,7 @@ class Cluster:
 
 
 def _mount_cluster(folder: Path) -> None:
-    namespaces.mount("proc", "/proc", "proc")
+    namespaces.mount_proc()
     # A /run of our own also hides the machine's real munge, Slurm, slurmrecover and systemd.
     namespaces.mount("tmpfs", "/run", "tmpfs", options="mode=755")
     for mount_point in (INSIDE, HARDWARE, wire.DEFAULT_SOCKET.parent, MUNGE):

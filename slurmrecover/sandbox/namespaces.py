@@ -81,6 +81,16 @@ def isolate() -> None:
     _start_loopback()
 
 
+def mount_proc() -> None:
+    try:
+        mount("proc", "/proc", "proc")
+    except PermissionError:
+        raise SlurmRecoverError(
+            "The sandbox needs a /proc of its own, which Linux refuses where parts of /proc are covered; "
+            "in a container, start it with --privileged."
+        ) from None
+
+
 def _refusal(uid: int, error: OSError) -> str:
     if uid == 0:
         return (

@@ -152,10 +152,11 @@ def test_the_measured_stall_spaces_the_snapshots_out(tmp_path):
     with Checkpointer(tmp_path, {"costly": (costly := Costly())}, overhead=0.1) as ckpt:
         for _ in ckpt.steps(10**6):
             time.sleep(0.05)
-            if len(costly.taken_at) == 5:
+            if len(costly.taken_at) == 6:
                 break
 
-    assert min(np.diff(costly.taken_at)[1:]) > 0.5  # 1 s is asked for, and the floor is 0.25
+    # The first snapshot's capture is not counted, and it takes two slow ones to set the interval.
+    assert min(np.diff(costly.taken_at)[2:]) > 0.5  # 1 s is asked for, and the floor is 0.25
 
 
 def test_without_a_daemon_a_checkpoint_is_written_before_the_time_limit(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ parser = argparse.ArgumentParser(prog="python -m simulation", description=__doc_
 parser.add_argument("--schedules", type=int, default=10_000)
 parser.add_argument("--first", type=int, default=0, help="the first one's seed")
 parser.add_argument("--tell", action="store_true", help="print all that happens")
-parser.add_argument("--stop", action="store_true", help="at the first that breaks a rule")
+parser.add_argument("--stop", nargs="?", const="", metavar="RULE", help="at the first that breaks this rule, or any")
 options = parser.parse_args()
 structlog.configure(processors=[], logger_factory=structlog.ReturnLoggerFactory(), cache_logger_on_first_use=True)
 
@@ -26,7 +26,7 @@ for seed in range(options.first, options.first + options.schedules):
     if world.broken:
         failures += 1
         print(f"seed {seed} breaks the rule {world.broken[0]}", flush=True)
-        if options.stop:
+        if options.stop is not None and world.broken[0].startswith(options.stop):
             break
 print(*(f"{count} {what}" for what, count in counts.items()), sep="\n")
 print("phases:", *sorted(phases))

@@ -103,6 +103,6 @@ def test_a_bug_planted_in_the_core_is_caught(tmp_path, rule, file, right, wrong)
     assert source.count(right) == 1
     (core / file).write_text(source.replace(right, wrong))
 
-    done = simulate("--schedules", 5 * SCHEDULES, "--stop", source=tmp_path)
+    done = simulate("--schedules", 5 * SCHEDULES, "--stop", rule, source=tmp_path)
 
     assert done.returncode == 1 and f"breaks the rule {rule}:" in done.stdout, done.stdout + done.stderr

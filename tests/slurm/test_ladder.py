@@ -94,7 +94,9 @@ def test_a_rung_that_is_not_opted_into_is_left_to_the_admin(make_cluster):
     cluster = make_cluster(nodes=1)
 
     cluster.break_gpu("contained-ecc", gpu=0, cure="reload")
-    assert wait_for_verdict(cluster).endswith("the driver still advises a reset or a reboot; reboot the node")
+    # The verification sees the driver's advice, unless a poll has just done so.
+    advice = r"(the driver still advises a reset or a reboot|again after its repair \(advice-reset\))"
+    assert re.search(f"{advice}; reboot the node$", wait_for_verdict(cluster))
     assert repairs(cluster, 0) == {"resets": 1, "reloads": 0, "reboots": 0}
 
     cluster.output("scontrol", "reboot", "n1")
@@ -343,8 +345,14 @@ def test_the_report_has_what_a_vendor_asks_for(make_cluster):
         r"a reset, for Xid 48 .* Result: verified",
     ):
         assert re.search(row, text, re.MULTILINE), row
-    assert cluster.output("slurmrecover", "report", "-o", "evidence.txt") == ""
-    assert cluster.read("evidence.txt").splitlines()[1:] == text.splitlines()[1:]
+
+    def file_is_as_printed():  # which it is not while a poll still adds a fault between the two
+        printed = cluster.output("slurmrecover", "report")
+        (cluster.folder / "evidence.txt").unlink(missing_ok=True)
+        assert cluster.output("slurmrecover", "report", "-o", "evidence.txt") == ""
+        return cluster.read("evidence.txt").splitlines()[1:] == printed.splitlines()[1:]
+
+    wait_for(file_is_as_printed)
     refused = cluster.run("slurmrecover", "release")
     assert refused.returncode == 1 and "must be replaced" in refused.stderr
 

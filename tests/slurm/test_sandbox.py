@@ -277,17 +277,27 @@ def test_a_wrong_line_for_slurm_is_named(tmp_path, run_cli):
     assert ran.returncode == 1 and "slurmctld did not start" in ran.stderr and "Foo" in ran.stderr
 
 
-def test_refusal_where_user_namespaces_are_off(tmp_path):
-    # The limit belongs to the user namespace that this makes, not to the machine.
+@pytest.mark.parametrize(
+    ("obstacle", "words"),
+    [
+        ("echo 0 > /proc/sys/user/max_user_namespaces", "needs user namespaces, which are switched off"),
+        ("mount --bind /dev/null /proc/version", "where parts of /proc are covered"),
+    ],
+    ids=["no user namespaces", "a container's /proc"],
+)
+def test_refusal_where_its_namespaces_cannot_be_made(tmp_path, obstacle, words):
+    # The obstacle belongs to the namespaces that this makes, not to the machine.
     script = (
-        "echo 0 > /proc/sys/user/max_user_namespaces && "
+        f"{obstacle} && "
         f"exec setpriv --inh-caps=-all --ambient-caps=-all {sys.executable} -m slurmrecover sandbox up {tmp_path}"
     )
     user = ["--map-user=65534", "--map-group=65534"] if os.getuid() == 0 else ["--map-current-user"]
-    ran = subprocess.run(["unshare", *user, "--keep-caps", "sh", "-c", script], capture_output=True, text=True)
+    ran = subprocess.run(
+        ["unshare", *user, "--mount", "--keep-caps", "sh", "-c", script], capture_output=True, text=True
+    )
 
     assert ran.returncode == 1
-    assert "needs user namespaces, which are switched off" in ran.stderr and "Traceback" not in ran.stderr
+    assert words in ran.stderr and "Traceback" not in ran.stderr
 
 
 def test_the_demo_as_an_ordinary_user():
