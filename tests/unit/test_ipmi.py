@@ -37,8 +37,11 @@ def record(kind, body, name):
     return "main_sdr_add 0x20 " + " ".join(map(hex, [0, 0, 0x51, kind, len(body), *body]))
 
 
-def machine():
+def machine(folder):
     """A fan in steps of 100 RPM, with thresholds at 2,000 and 1,000, and a power supply."""
+    # On Debian 13 the simulator gives no reading until it has polled one. It does that once here.
+    (folder / "fan").write_text("60")
+    (folder / "supply").write_text("1")
     fan = [0x20, 0, FAN, 29, 1, 0x67, 0x44, 4, 1, 0x05, 0x30, 0x05, 0, 3, 3, 0, 18, 0, 0, 100, 0, 0, 0, 0, 0]
     fan += [0, 0, 0, 0, 255, 0, 0, 0, 0, 0, 10, 20, 0, 0, 0, 0, 0]
     supply = [0x20, 0, SUPPLY, 10, 1, 0x67, 0x40, 8, 0x6F, 15, 0, 15, 0, 15, 0, 0xC0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]
@@ -46,11 +49,11 @@ def machine():
 mc_add 0x20 0 no-device-sdrs 0x23 3 0x41 0x9f 0x1291 0xf02
 sel_enable 0x20 1000 0x0a
 sel_add 0x20 0x02 0 0 0 0 0x20 0 0x04 0x08 {SUPPLY} 0x6f 0x03 0xff 0xff
-sensor_add 0x20 0 {FAN} 4 1
+sensor_add 0x20 0 {FAN} 4 1 poll 3600000 file "{folder}/fan"
 sensor_set_threshold 0x20 0 {FAN} settable 000011 0 0 0 0 10 20
 sensor_set_event_support 0x20 0 {FAN} enable scanning per-state {" ".join(["000000000000101"] * 4)}
 sensor_set_value 0x20 0 {FAN} 60 0
-sensor_add 0x20 0 {SUPPLY} 8 0x6f
+sensor_add 0x20 0 {SUPPLY} 8 0x6f poll 3600000 file "{folder}/supply"
 sensor_set_event_support 0x20 0 {SUPPLY} enable scanning per-state {" ".join(["000000000001111"] * 4)}
 sensor_set_bit 0x20 0 {SUPPLY} 0 1 0
 {record(1, fan, "Fan 1")}
@@ -76,7 +79,7 @@ def bmc(tmp_path):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     (tmp_path / "lan.conf").write_text(LAN.format(port=port))
-    (tmp_path / "machine").write_text(machine())
+    (tmp_path / "machine").write_text(machine(tmp_path))
     options = ["-c", tmp_path / "lan.conf", "-f", tmp_path / "machine", "-s", tmp_path, "-p"]
     libraries = tools.run_from(root, "ipmitool", runner=lambda _, env, **__: env["LD_LIBRARY_PATH"])
     tool = program(tmp_path / "ipmitool", f'LD_LIBRARY_PATH={libraries} exec {root}/usr/bin/ipmitool "$@"')
@@ -104,7 +107,10 @@ def test_a_failing_fan_and_supply_show_but_old_events_do_not(bmc):
     well = wait_for(lambda: (found := read(tool)).version and found)
     assert (well.version, well.problem) == ("3.41", "")
     assert well.sensors == (Sensor("Fan 1", "ok", "6000 RPM"), Sensor("PSU 1", "ok", "Presence detected"))
-    assert [(each.text, each.is_error) for each in well.events] == [("Power Supply PSU 1: Power Supply AC lost", True)]
+    assert [(each.text, each.is_error) for each in well.events] == [
+        ("Power Supply PSU 1: Power Supply AC lost", True),
+        ("Power Supply PSU 1: Presence detected", False),
+    ]
     assert findings(tracker, well) == [("ok", "no sensor in alarm, and no new error")]
 
     assert after(f"sensor_set_value 0x20 0 {FAN} 15 1") == [("advice", "the sensor Fan 1 reads 1500 RPM")]
