@@ -95,6 +95,9 @@ def pause(folder):
             if step == 40 and dist.get_rank() == 0:
                 with ckpt.slow():
                     time.sleep(5)
+                for _ in range(60):  # the other's deadline is longer if step 35 took long
+                    if not (folder / "hangs").exists():
+                        evaluate(1)
                 evaluate(6)
             time.sleep(0.04)
             dist.barrier()

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import time
 
 import pytest
 from cluster import JOBS, SLEEPER, wait_for
@@ -155,6 +156,9 @@ def test_a_node_that_dies_in_mid_recovery_tidies_up_when_it_is_back(make_cluster
     cluster = make_cluster(nodes=2)
     daemons = Interceptor(cluster)
     job = cluster.start()
+    # 24.11 can overlook a reboot that takes a second, and then misses only a job that is 20 s old.
+    # 22.05 would set the node down while such a job is COMPLETING, and so fail its next start.
+    time.sleep(0 if " 22.05" in cluster.output("sinfo", "--version") else 22)
     daemons.stall("before", "step kill")
     cluster.break_gpu("contained-ecc", linger=1000)
 
