@@ -205,7 +205,16 @@ class Drains:
         if incident.drained_at != 0 or started is None:
             return False
         is_old = started < max(booted, incident.faults[0].wall) - 1
-        return is_old or abs(booted + now() - started) < _REGISTRATION_SECONDS
+        return is_old or self._has_just_registered(node)
+
+    def _has_just_registered(self, node: NodeRecord) -> bool:
+        started = node.slurmd_started_wall
+        return started is not None and abs(self._context.state().epoch + now() - started) < _REGISTRATION_SECONDS
+
+    async def outlast_registration(self, node: NodeRecord) -> None:
+        """Slurm takes a boot in the second of a request for the reboot itself, and can then leave its flag set."""
+        if self._has_just_registered(node):
+            await asyncio.sleep(_REGISTRATION_SECONDS)
 
     async def ask_for_reboot(self, incident: Incident) -> bool:
         async with self._turn:

@@ -163,6 +163,7 @@ class RepairActions:
         context = self._context
         async with self._guard_turn:  # not in the middle of another GPU's reset
             if not (before := await self._slurm.node(self._node)).rebooting:
+                await self._drains.outlast_registration(before)
                 if obstacle := await self._obstacle(incident, "reboot"):
                     return obstacle
                 if not context.make_durable():
