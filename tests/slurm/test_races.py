@@ -239,6 +239,7 @@ def test_after_an_admins_resume_nothing_is_reset_under_the_next_job(make_cluster
     cluster.break_gpu("contained-ecc")
 
     with daemons.stalled():
+        time.sleep(3)  # a job that starts right after the drain is taken to have slipped in, and is turned away
         set_node(cluster, "n1", "State=RESUME")
         job = cluster.start(gpus=4)
 
