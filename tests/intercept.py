@@ -57,6 +57,11 @@ class Interceptor:
     def stall(self, when, action, node="n1"):
         self._arm(when, "stall", action, node)
 
+    def refuse(self, action, words, node="n1"):
+        """Every time, until something else is armed."""
+        (self._folder / "refusal").write_text(f"{words}\n")
+        self._arm("always", "refuse", action, node)
+
     def wait_until_killed(self, node="n1"):
         with self.stalled(node):
             pass

@@ -19,6 +19,7 @@ from slurmrecover.slurm.protocol import SlurmError, SlurmUnavailableError
 _TICKET = "slurmrecover-drain-"
 _TICKET_MINUTES = 2
 _ROUNDS = 8
+_RESUME_TRIES = 3
 _UNSAVED_SECONDS = 10.0  # twice the time for which the controller puts off saving its state
 _REGISTRATION_SECONDS = 2.0  # Slurm compares a node's boot with its last answer in whole seconds
 # Before it, a requeued job whose last COMPLETING node is set down fails at its next start.
@@ -149,31 +150,38 @@ class Drains:
 
     async def resume(self, incident: Incident) -> Result:
         context = self._context
+        refusals: list[SlurmError] = []
         # Slurm sets a node down whose slurmd reports a reboot only after the resume. A resume also cancels a reboot.
         async for _ in looks(math.inf):
             await context.gate.require("drain")
             async with self._turn:
                 node = await self._slurm.node(self._node)
+                if not node.out_of_service:
+                    return Result(Outcome.DONE if refusals else Outcome.ALREADY)
                 if not node.ours:
-                    return Result(Outcome.FOREIGN if node.out_of_service else Outcome.ALREADY)
+                    return Result(Outcome.FOREIGN)
                 if repair.another_keeps_node_out(context.state(), incident.id):
                     return Result(Outcome.SHARED)
-                if not node.rebooting and not self._is_unheard_since_boot(incident, node):
+                if node.rebooting or self._is_unheard_since_boot(incident, node):
+                    continue
+                if len(refusals) == _RESUME_TRIES:
+                    raise refusals[-1]
+                try:
                     await self._lift(Lift(incident.id, node.reason))
                     break
+                except SlurmUnavailableError:
+                    raise
+                except SlurmError as refusal:
+                    # A new controller that has not heard from the node refuses, but lifts the drain.
+                    # It can forget that before the next look, so one refusal proves nothing.
+                    refusals.append(refusal)
         return Result(Outcome.DONE)
 
     async def _lift(self, lift: Lift) -> None:
         self._lifted_at = now()
         self._dispatch(LiftUnsaved(lift))
         self._resumed.ring()
-        try:
-            await self._slurm.resume(self._node)
-        except SlurmUnavailableError:
-            raise
-        except SlurmError:  # a new controller that has not heard from the node refuses, but lifts the drain
-            if (await self._slurm.node(self._node)).out_of_service:
-                raise
+        await self._slurm.resume(self._node)
 
     def _was_resumed_in_vain(self, node: NodeRecord) -> bool:
         lift = self._context.state().unsaved_lift

@@ -232,6 +232,43 @@ def test_a_resume_that_the_controller_forgets_is_repeated(make_cluster, then):
     assert "Could not resume" not in cluster.read("log/slurmrecover-n1.out")
 
 
+def test_a_resume_that_is_refused_and_forgotten_before_the_next_look_is_repeated(make_cluster):
+    """A controller that has not heard from the node refuses the resume, though it lifts the drain."""
+    cluster = make_cluster(nodes=1)
+    daemons, saved = Interceptor(cluster), cluster.folder / "state/node_state"
+    daemons.stall("before", "resume")
+    cluster.break_gpu("contained-ecc")
+    with daemons.stalled():
+        cluster.output("sh", "-c", "kill -STOP $(cat /run/sandbox/nodes/n1/slurmd.pid)")
+        cluster.stop_controller()
+        drained = saved.read_bytes()
+        cluster.start_controller()
+        daemons.stall("after", "resume")
+
+    with daemons.stalled():
+        assert (daemons.count("resume"), cluster.drain_reason()) == (0, "")
+        cluster.stop_controller(kills=True)
+        saved.write_bytes(drained)
+        cluster.start_controller()
+        assert cluster.drain_reason().startswith("slurmrecover: Xid")
+
+    cluster.wait_until_settled()
+    assert "Could not resume" not in cluster.read("log/slurmrecover-n1.out")
+    assert (cluster.drain_reason(), cluster.status().incidents) == ("", [])
+
+
+def test_a_resume_that_is_always_refused_is_reported(make_cluster):
+    cluster = make_cluster(nodes=1)
+    daemons = Interceptor(cluster)
+    daemons.refuse("resume", "slurm_update error: Invalid user id")
+
+    cluster.break_gpu("contained-ecc")
+
+    assert cluster.wait_for_event("Could not resume the node").text.endswith("Invalid user id.")
+    assert cluster.drain_reason().startswith("slurmrecover: Xid")
+    assert [each.phase for each in cluster.status().incidents] == ["withheld"]
+
+
 def test_after_an_admins_resume_nothing_is_reset_under_the_next_job(make_cluster):
     cluster = make_cluster(nodes=1)
     daemons = Interceptor(cluster)

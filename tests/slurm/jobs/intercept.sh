@@ -21,6 +21,10 @@ spring() {
     while [ -e "$trap.sprung" ]; do sleep 0.05; done
 }
 
+if [ -e "$trap.armed" ] && read -r when deed pattern < "$trap.armed" && [ "$deed" = refuse ]; then
+    case $call in $pattern) cat "$here/refusal" >&2 && exit 1 ;; esac
+fi
+
 spring before || exit 1
 "$real" "$@"
 status=$?
