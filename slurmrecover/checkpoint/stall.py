@@ -1,6 +1,7 @@
 """What a snapshot costs the job. Waiting for a slower rank is left out: the next step would wait as long."""
 
 import math
+import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ class Stall:
     @property
     def usual(self) -> float:
         """The interval is a hundred times this, so one hiccup of a second must not set it."""
-        return sorted(self._latest)[(len(self._latest) - 1) // 2] if self._latest else 0.0
+        return statistics.median_low(self._latest) if self._latest else 0.0
 
     def end_snapshot(self) -> None:
         self._latest.append(self.seconds)
