@@ -17,21 +17,25 @@ from slurmrecover.simulator.job import Way
 from slurmrecover.text import decode
 
 
-def _span(text: str) -> float:
-    if (seconds := parse_duration(text)) < 0.001:
+def _at_least_a_millisecond(seconds: float) -> float:
+    if seconds < 0.001:
         raise ValueError("it must be at least 1ms")
     return seconds
+
+
+def _span(text: str) -> float:
+    return _at_least_a_millisecond(parse_duration(text))
 
 
 def _long_span(text: str) -> float:
     """Seconds are seldom what a bare number means here."""
     try:
-        parse_duration(text)
+        seconds = parse_duration(text)
     except ValueError:
         raise ValueError(f"{text!r} is not a duration; write a number with one of the units s, m, h and d") from None
-    if text.strip()[-1].isdigit():
+    if seconds and text.strip()[-1].isdigit():
         raise ValueError(f"{text!r} needs a unit, as in {text.strip()}h")
-    return _span(text)
+    return _at_least_a_millisecond(seconds)
 
 
 def _days(text: str) -> float:
@@ -116,6 +120,8 @@ def simulate(
         )
     if bool(trace) != bool(trace_nodes):
         raise click.UsageError("--trace and --trace-nodes go together, since a trace names only the nodes that failed.")
+    if trace and (given["hangs"], given["incurable"]) != (None, None):
+        raise click.UsageError("A trace says how long each fault kept its node out; leave out --hangs and --incurable.")
     if plot:
         plots.require_plotly()
     if fault_every:

@@ -106,7 +106,8 @@ def lines(forecast: Forecast, way: Way, config: Config, is_even: bool, trace: Tr
     for setting in settings():
         yield f"  {setting.option:<20}{setting.show(getattr(given, setting.name)):>8}  {setting.description}"
     if trace:
-        yield f"  The trace, of days 0 to {trace.days:,.1f}, replaces --gpu-mtbf, --hangs, --repair and --incurable."
+        yield f"  The trace, of days 0 to {trace.days:,.1f}, replaces --gpu-mtbf, --hangs and --incurable."
+        yield "  --repair counts only for its faults that never end."
         yield "  Its fault types are not used, and each of its faults keeps the node out for as long as it did."
     rungs = ", ".join(rung.value for rung in config.policy.rungs) or "nothing"
     yield f"  The other faults are Llama 3's mix of Xid 79, 48, 95 and 119 and lost ports. The config allows: {rungs}."

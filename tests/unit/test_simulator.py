@@ -128,13 +128,12 @@ def test_the_command_prints_plots_and_reads_a_trace(run_cli, tmp_path):
     assert "give a longer trace" in run_cli(*half).stdout and "give more --days" in run_cli(*half, "--days=9").stdout
 
 
-@pytest.mark.parametrize("hangs", [(), ("--hangs=1",)])
-def test_no_outage_of_a_trace_is_taken_for_a_hang(run_cli, tmp_path, hangs):
+def test_no_outage_of_a_trace_is_taken_for_a_hang(run_cli, tmp_path):
     events = [{"node_id": "n17", "event_time": 2.5, "event_type": "fault_start"}]
     events += [{"node_id": "n17", "event_time": 3.1, "event_type": "fault_end"}]
     (trace := tmp_path / "trace.json").write_text(json.dumps(events))
 
-    found = json.loads(run_cli("simulate", "--gpus=512", "--trace", trace, "--trace-nodes=64", "--json", *hangs).stdout)
+    found = json.loads(run_cli("simulate", "--gpus=512", "--trace", trace, "--trace-nodes=64", "--json").stdout)
 
     assert [way["spares_needed"] for way in found["ways"].values()] == [1, 1, 1]
     assert found["assumptions"]["hangs"] == 0
@@ -148,6 +147,7 @@ def test_no_outage_of_a_trace_is_taken_for_a_hang(run_cli, tmp_path, hangs):
         ("--gpus 8 --start-up soon", "not a duration"),
         ("--gpus 8 --gpu-mtbf 20000", "as in 20000h"),
         ("--gpus 8 --fault-every 3", "as in 3h"),
+        ("--gpus 8 --fault-every 0", "at least 1ms"),
         ("--gpus 8 --gpu-mtbf 5y", "units s, m, h and d"),
         ("--gpus 16k", "write it out"),
         ("--gpus 8 --days nan", "no number of days"),
@@ -159,6 +159,8 @@ def test_no_outage_of_a_trace_is_taken_for_a_hang(run_cli, tmp_path, hangs):
         ("--gpus 8 --fault-every 1h --gpu-mtbf 1h", "by one of"),
         ("--gpus 8 --trace /dev/null", "go together"),
         ("--gpus 8 --trace /dev/null --trace-nodes 4", "is not a list of"),
+        ("--gpus 8 --trace /dev/null --trace-nodes 4 --hangs 0.1", "leave out --hangs and --incurable"),
+        ("--gpus 8 --trace /dev/null --trace-nodes 4 --incurable 0", "leave out --hangs and --incurable"),
         ("--gpus 8 --days 1 --plot /nowhere/plot.html", "cannot be written"),
     ],
 )
