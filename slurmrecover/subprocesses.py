@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO
 
 _RECEIPT_SECONDS = 86400.0
+_DYING_SECONDS = 0.5  # a process stuck in a driver may never end
 # The shell outlives a daemon that is killed, so the receipt tells the truth. The command stays a list of words.
 _WITH_RECEIPT = ("/bin/sh", "-c", '"$@" && { true > "$0" || true; }')
 
@@ -80,9 +81,12 @@ async def _run(command: Sequence[str], timeout: float, environment: Mapping[str,
     )
     try:
         output, errors = await asyncio.wait_for(process.communicate(), timeout)
-    except BaseException:
-        # Not awaited: a process stuck in a driver may never end.
+    except BaseException as error:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
+        if isinstance(error, asyncio.TimeoutError | asyncio.CancelledError):
+            # A loop that closes before it has seen the end prints a traceback.
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(process.communicate(), _DYING_SECONDS)
         raise
     return Completed(process.returncode or 0, *((each or b"").decode(errors="replace") for each in (output, errors)))
