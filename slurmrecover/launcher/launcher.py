@@ -144,10 +144,15 @@ class Launcher:
                 break
         if self._final_signal:
             return 128 + self._final_signal
-        is_offered = any(self._crew.members[node].outlook.hit for node in self._nodes if not self._crew.is_silent(node))
+        is_offered = self._is_restart_offered()
         await self._crew.dismiss()
         await self._fallback.requeue(is_offered, self._told_to_end)
         return ending.status
+
+    def _is_restart_offered(self) -> bool:
+        """Then that daemon requeues the job. A later launch ends its offer, also before its answer has come."""
+        outlooks = (member.outlook for node, member in self._crew.members.items() if not self._crew.is_silent(node))
+        return any(each.hit and each.launch == self._number for each in outlooks)
 
     async def _are_steps_refused(self) -> bool:
         """As by a controller that has forgotten one. srun's status does not tell that from the program's failure."""

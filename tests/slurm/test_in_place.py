@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 
 import pytest
 from cluster import JOBS, wait_for
@@ -140,18 +141,42 @@ def test_a_node_that_is_lost_before_the_launcher_starts_has_the_job_requeued(clu
     assert cluster.field(job, "RestartCnt") == "1"
 
 
-def test_a_restart_that_slurm_refuses_becomes_a_requeue(cluster):
+def launch_without_restarts(cluster, then, *options):
     (refusing := cluster.folder / "srun").write_text(
         '#!/bin/sh\n[ "$2" = --overlap -a "$3" != --gres=none ] && exit 1\nexec srun "$@"\n'
     )
     refusing.chmod(0o755)
-    job = cluster.submit(f"slurmrecover run --spares 1 -- ./srun bash -c '{NOTE}; exec sleep 1000'", "--nodes=3")
+    job = cluster.submit(f"slurmrecover run --spares 1 -- ./srun bash -c '{then}'", "--nodes=3", *options)
     places(cluster, 0)
+    return job
+
+
+def test_a_restart_that_slurm_refuses_becomes_a_requeue(cluster):
+    job = launch_without_restarts(cluster, f"{NOTE}; exec sleep 1000")
 
     cluster.break_gpu("contained-ecc", "n2")
 
     cluster.wait_for_output(job, "Slurm makes no new step in this job")
     wait_for(lambda: (cluster.field(job, "State"), cluster.field(job, "RestartCnt")) == ("PENDING", "1"))
+
+
+def test_after_a_refused_restart_no_requeue_is_expected_of_a_daemon_that_answers_late(cluster):
+    """Its last word is still of the fault, but the next launch has settled that for it."""
+    saves = f'trap "touch told" USR1; {NOTE}; until [ -e saved ]; do sleep 0.1; done'
+    job = launch_without_restarts(cluster, saves, "--comment=recover=signal=USR1,grace=60")
+    cluster.break_gpu("contained-ecc", "n2", linger=1000)
+    wait_for((cluster.folder / "told").exists)
+
+    cluster.signal_daemon("n2", signal.SIGSTOP)
+    (cluster.folder / "saved").touch()
+
+    cluster.wait_for_output(job, "Slurm makes no new step in this job")
+    wait_for(lambda: cluster.field(job, "RestartCnt") == "1", 30)
+    cluster.signal_daemon("n2", signal.SIGCONT)
+    cluster.wait_until_settled("n2")
+    assert (cluster.field(job, "RestartCnt"), cluster.resets("n2")) == ("1", [1, 0, 0, 0])
+    assert cluster.field(job, "State") in ("PENDING", "RUNNING")
+    cluster.assert_nothing_left_behind()
 
 
 def test_a_dead_node_is_replaced_and_not_drained(cluster):
