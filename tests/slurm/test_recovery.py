@@ -153,7 +153,7 @@ def test_the_nudge_starts_the_job_without_waiting_for_the_scheduler(make_cluster
     # With this delay, only the nudge can start the job before the backfill scheduler's turn.
     slow = ["SchedulerParameters=batch_sched_delay=600,sched_interval=600", "SchedulerType=sched/builtin"]
     cluster = make_cluster(slurm_conf=slow, slurm={"nudge": True})
-    job = cluster.submit(SLEEPER)
+    job = cluster.submit(SLEEPER, "--exclude=n3")
     cluster.output("srun", "--priority=TOP", "--nodelist=n3", "true")
     cluster.wait_for_run(job, 0)
 
