@@ -211,9 +211,9 @@ def test_a_launcher_that_is_killed_or_stopped_leaves_the_job_to_the_daemons(make
     end = " & echo $! > pid-${SLURM_RESTART_COUNT:-0}; sleep 1000"
     job = launch(cluster, nodes=1, flags="", after=end)
 
-    for run, signal in enumerate(["-KILL", "-STOP"]):
+    for run, how in enumerate(["-KILL", "-STOP"]):
         [node] = places(cluster, 0, 1, run)
-        cluster.output("sh", "-c", f"kill {signal} $(cat pid-{run})")
+        cluster.output("sh", "-c", f"kill {how} $(cat pid-{run})")
         cluster.break_gpu("gsp-timeout", node=node)
 
     cluster.wait_for_event("its launcher does not answer", node)

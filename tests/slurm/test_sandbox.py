@@ -4,6 +4,7 @@ import os
 import struct
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -229,6 +230,7 @@ def test_a_node_that_was_off_comes_back_with_a_new_gpu_and_whole_memory(make_bar
     assert (cluster.offlined_pages("n1"), page_flags()) == ([7, 0x5F3C21], 1 << 19)
     cluster.power_off("n1")
     assert not cluster.processes("1000") and not cluster.processes("slurmd")
+    time.sleep(2)  # Slurm notices only a boot in a later second than the node's last answer
 
     assert run_cli("sandbox", "reboot", cluster.folder, "--node", "n1", "--swap-gpu", "2").returncode == 0
     _, found_again, new, _ = cluster.gpus("n1")
