@@ -62,6 +62,8 @@ class Holding:
 
     def lend(self) -> list[int]:
         """New descriptors for the slots that may be resumed from."""
+        if not self.wanted_after_death and not self.problem:  # they are on disk, and about to be freed
+            return []
         with self._memory:
             return [os.dup(slot) for slot in self._slots if self._clean_stamp(slot)]
 
