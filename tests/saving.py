@@ -1,5 +1,6 @@
 """What the tests of checkpoints share."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from slurmrecover import Checkpointer, CheckpointError
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["saving", "pytest", "torch._dynamo", "torch.distributed.fsdp"])
+_forks.set_forkserver_preload(["saving", "hypothesis.strategies", "pytest", "torch._dynamo", "torch.distributed.fsdp"])
 
 
 def save(folder, state, *steps, **options):
@@ -91,6 +92,7 @@ def on_ranks(count, function, *arguments):
 
 
 def _be_a_rank(file, name, arguments, scratch, environment, count, rank):
+    gc.freeze()  # or the first collection would copy all of the fork server's pages
     os.dup2(os.open(scratch / "said", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
