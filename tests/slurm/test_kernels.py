@@ -13,6 +13,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/long_kernel.py"
 STAND_IN = Path(__file__).parents[1] / "kernels/stand_in"
 
 
+@pytest.mark.slow
 def test_the_example_is_moved_in_mid_kernel_and_ends_with_the_undisturbed_result(make_cluster, tmp_path):
     command, cluster = [sys.executable, "-u", str(EXAMPLE), "--runs=1", "--blocks=200"], make_cluster(nodes=2)
     job = cluster.submit(f"NUMBA_ENABLE_CUDASIM=1 srun {' '.join(command)} --file-every=2s")
