@@ -9,13 +9,13 @@ from slurmrecover.keeper import files, protocol
 from slurmrecover.keeper.keeper import Keeper, Limits
 from slurmrecover.keeper.slot import IMAGE_OFFSET, STAMP, VALID_OFFSET, new_slot, read_stamp
 
-STEP, PAGE = 7, 4096
+STEP = 7
 
 
 def slot_with_a_snapshot():
     slot = new_slot()
-    os.ftruncate(slot, IMAGE_OFFSET + PAGE)
-    os.pwrite(slot, STAMP.pack(STEP, 0.0, PAGE, 0, 0, 0), 0)
+    os.ftruncate(slot, IMAGE_OFFSET + files.PAGE)
+    os.pwrite(slot, STAMP.pack(STEP, 0.0, files.PAGE, 0, 0, 0), 0)
     os.pwrite(slot, b"\1", VALID_OFFSET)
     return slot
 
