@@ -12,6 +12,7 @@ GROUPS = {
         "checkpoint": "Look into a Checkpointer's folder, pin its steps, or roll it back.",
     },
     "For admins, day to day": {
+        "nodes": "List the nodes that are out of service, why, and what comes next.",
         "status": "Show this node's GPUs, and what is being done about them.",
         "events": "Show what this node's daemon saw and decided, oldest first.",
         "health": "Show this node's and each GPU's health score, what adds to it, and what to do.",

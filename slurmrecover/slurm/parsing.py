@@ -28,7 +28,7 @@ JOB_FIELDS = (
     *("UserName", "BatchHost", "WorkDir", "StdOut", "StdErr"),
 )
 DEPENDENT_FIELDS = ("JobID", "UserID", "Name", "Dependency", "StartTime")
-GROUP_FIELDS = ("NodeList", "StateComplete", "Gres", "Reason", "TimeStamp")
+GROUP_FIELDS = ("NodeList", "StateComplete", "Gres", "Reason", "TimeStamp", "User")
 SLURMD_FIELDS = ("NodeList", "NodeAddr", "Port", "StateComplete", "Reason")
 NODE_FIELDS = ("PartitionName", "StateComplete", "Reason", "Weight", "Gres", "GresUsed", "features_act")
 
@@ -147,7 +147,8 @@ def is_out_of_service(state: str) -> bool:
 def node_group(row: dict[str, str]) -> NodeGroup:
     since = float(row["TimeStamp"]) if row["TimeStamp"].isdigit() else None
     facts = (bool(count_gpus(row["Gres"])), is_out_of_service(row["StateComplete"]), row["Reason"], since)
-    return NodeGroup(tuple(expand(row["NodeList"])), *facts)
+    flags = frozenset(row["StateComplete"].lower().split("+"))
+    return NodeGroup(tuple(expand(row["NodeList"])), *facts, row["User"], flags)
 
 
 def reservations(shown: str) -> dict[str, Reservation]:

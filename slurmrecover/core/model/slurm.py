@@ -7,6 +7,7 @@ from enum import Enum
 from msgspec import Struct
 
 REASON_PREFIX = "slurmrecover:"
+EVACUATED_PREFIX = "evacuated:"  # which a repair takes for someone else's drain, and so never lifts
 NOT_RESPONDING = "Not responding"  # Slurm's own reason, with which a node comes back by ReturnToService
 DOWN_BY_SLURM = (NOT_RESPONDING, "Node unexpectedly rebooted")
 TOP_PRIORITY = 4294967293
@@ -96,6 +97,11 @@ def fence_name(run: str) -> str:
 def dead_node_mark(run: str) -> str:
     """A reservation, since 22.05 may refuse all changes to the record of a job that has lost a node."""
     return f"{fence_name(run)}-dead-node"
+
+
+def maintenance_hold(node: str) -> str:
+    """Keeps an evacuated node out whose drain is another's, and so may be lifted at any time."""
+    return f"slurmrecover-maintenance-{node}"
 
 
 def is_dead_node_mark(reservation: str) -> bool:
@@ -192,13 +198,15 @@ class NodeRecord(Struct, frozen=True):
 
 
 class NodeGroup(Struct, frozen=True):
-    """Nodes that are alike, as far as the budget of drains cares."""
+    """Nodes that are alike, as far as being out of service goes."""
 
     names: tuple[str, ...]
     has_gpus: bool
     out_of_service: bool
     reason: str
     since_wall: float | None = None  # when that reason was given
+    user: str = ""  # who gave it
+    flags: frozenset[str] = frozenset()  # the words of its state, such as idle and drain
 
 
 class Slurmd(Struct, frozen=True):

@@ -8,23 +8,15 @@ from msgspec.structs import replace
 from slurmrecover.core.model.actions import Action, AwaitRelease, Note, Outcome, RepairAction, Result
 from slurmrecover.core.model.faults import Diagnosis, Fault, Remedy, Rung, Scope
 from slurmrecover.core.model.readings import describe_offlining, lasting_flaw
-from slurmrecover.core.model.slurm import REASON_PREFIX, NodeRecord
 from slurmrecover.core.model.state import Incident, NodeState
 from slurmrecover.core.model.state import RepairPhase as Phase
 from slurmrecover.core.model.table import Transition
-from slurmrecover.core.repair import escalation, verification
+from slurmrecover.core.repair import escalation, reasons, verification
 from slurmrecover.core.repair.table import TABLE, Trigger, is_test_due
 
 _LOST_RECORD = Diagnosis("a drain of ours whose record is lost", scope=Scope.NODE, remedy=Remedy.DRAIN)
 _MAX_DRAIN_MARKS = 8
-DRILL_REASON = f"{REASON_PREFIX} drill; nothing is broken, and the node returns in a moment"
 CHECKING = (Phase.VERIFYING, Phase.TESTING)
-_PLANS = {
-    None: "returns when the link does",
-    Rung.RESET: "to be reset once it is idle",
-    Rung.RELOAD: "the driver is to be reloaded once the GPUs are idle",
-    Rung.REBOOT: "to be rebooted once the node is idle",
-}
 
 
 def is_active(incident: Incident) -> bool:
@@ -71,22 +63,6 @@ def another_keeps_node_out(state: NodeState, incident_id: int) -> bool:
     )
 
 
-def drain_reason(incident: Incident) -> str:
-    """`sinfo -R` shows 20 characters by default, which is just enough for the prefix and the Xid."""
-    mark = _drain_mark(incident)
-    plan = "being verified" if incident.is_unclaimed else _PLANS[incident.rung]
-    return mark if incident.cause.is_drill else f"{mark} {incident.verdict or plan}"
-
-
-def _drain_mark(incident: Incident) -> str:
-    return DRILL_REASON if incident.cause.is_drill else f"{REASON_PREFIX} {incident.summary};"
-
-
-def is_drain_of(incident: Incident, node: NodeRecord) -> bool:
-    """By the marks that were journalled before the drain, so the wording can change in between."""
-    return node.ours and node.reason.startswith(incident.drain_marks)
-
-
 def fire(state: NodeState, incident: Incident, trigger: Enum, now: float, detail: str = "") -> Iterator[Action]:
     """The only place where an incident's phase changes."""
     if (row := TABLE.choose(incident.phase, trigger, state, incident)) is None:
@@ -111,7 +87,7 @@ def fire(state: NodeState, incident: Incident, trigger: Enum, now: float, detail
 
 def start_action(incident: Incident) -> Iterator[Action]:
     if incident.phase in (Phase.DRAINING, Phase.KEEPING_OUT, Phase.CLAIMING):
-        incident.drain_marks = tuple(dict.fromkeys((_drain_mark(incident), *incident.drain_marks)))[:_MAX_DRAIN_MARKS]
+        incident.drain_marks = tuple(dict.fromkeys((reasons.mark(incident), *incident.drain_marks)))[:_MAX_DRAIN_MARKS]
     if is_active(incident):
         yield RepairAction(replace(incident))
     elif _is_held(incident):
@@ -240,7 +216,9 @@ def _note_drain(state: NodeState, incident: Incident, result: Result, now: float
         incident.drained_at = None
     if outcome not in (Outcome.DONE, Outcome.ALREADY, Outcome.FOREIGN):
         return
-    if result.node and not (state.has_drained or any(is_drain_of(each, result.node) for each in state.open_repairs())):
+    if result.node and not (
+        state.has_drained or any(reasons.is_drain_of(each, result.node) for each in state.open_repairs())
+    ):
         yield from adopt_drain(state, now)
     state.has_drained |= outcome is not Outcome.FOREIGN
     if incident.phase is Phase.DRAINING or incident.drained_at is None:

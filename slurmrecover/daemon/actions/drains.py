@@ -14,6 +14,7 @@ from slurmrecover.core.model.events import Event, PendingResumeSet
 from slurmrecover.core.model.slurm import NodeRecord
 from slurmrecover.core.model.state import Incident, PendingResume, RepairPhase
 from slurmrecover.core.repair import machine as repair
+from slurmrecover.core.repair import reasons
 from slurmrecover.daemon.actions.drain_budget import DrainBudget
 from slurmrecover.daemon.context import Context
 from slurmrecover.daemon.waiting import Notifier, looks, now
@@ -48,7 +49,7 @@ class Drains:
                 pass
         except WithheldError:
             # A daemon that died may have drained it just before, and somebody must know to undo that.
-            if incident.phase is RepairPhase.DRAINING and repair.is_drain_of(
+            if incident.phase is RepairPhase.DRAINING and reasons.is_drain_of(
                 incident, await self._slurm.node(self._node)
             ):
                 return Result(Outcome.ALREADY)
@@ -69,7 +70,7 @@ class Drains:
                     await self._context.gate.require("drain")
                     if (node := await self._slurm.node(self._node)).reason.startswith(_KILL_FAILED):
                         self.has_unkillable_processes = True
-                        await self._slurm.drain(self._node, reason := repair.drain_reason(own))
+                        await self._slurm.drain(self._node, reason := reasons.of(own))
                         return replace(node, reason=reason)
         return node
 
@@ -103,10 +104,10 @@ class Drains:
             return None
         if node.out_of_service and not node.ours:
             return Result(Outcome.FOREIGN)
-        is_spent = node.reason == repair.DRILL_REASON or self._was_resumed_in_vain(node)
+        is_spent = node.reason == reasons.DRILL or self._was_resumed_in_vain(node)
         if node.ours and incident.phase is RepairPhase.DRAINING and not is_spent:
             return Result(Outcome.ALREADY, node=node)
-        await self._slurm.drain(self._node, repair.drain_reason(incident))
+        await self._slurm.drain(self._node, reasons.of(incident))
         if self._context.state().pending_resume:
             self._dispatch(PendingResumeSet(None))
         return Result(Outcome.DONE)
@@ -222,7 +223,7 @@ class Drains:
             if not (await self.look()).ours:
                 return False
             # Slurm would replace a reason that tells of an earlier reboot, and our prefix with it.
-            await self._slurm.drain(self._node, repair.drain_reason(incident))
+            await self._slurm.drain(self._node, reasons.of(incident))
             await self._slurm.reboot(self._node)
         return True
 

@@ -4,7 +4,7 @@ from slurmrecover.core.health import history
 from slurmrecover.core.model.actions import Outcome, Result
 from slurmrecover.core.model.slurm import DOWN_BY_SLURM
 from slurmrecover.core.model.state import Incident
-from slurmrecover.core.repair import machine as repair
+from slurmrecover.core.repair import reasons
 from slurmrecover.daemon.context import Context
 from slurmrecover.daemon.waiting import looks, now
 
@@ -25,7 +25,7 @@ async def claim(context: Context, incident: Incident) -> Result:
     for is_last_look in (False, True):
         if not (node := await slurm.node(context.node)).out_of_service:
             return Result(Outcome.ALREADY)
-        if repair.is_drain_of(incident, node):
+        if reasons.is_drain_of(incident, node):
             return Result(Outcome.DONE)
         if node.reason not in DOWN_BY_SLURM:
             return Result(Outcome.FOREIGN)
@@ -34,5 +34,5 @@ async def claim(context: Context, incident: Incident) -> Result:
             await context.gate.require("drain")
     if (times := history.unclean_boots(state, state.epoch + now())) > state.policy.reboots:
         return Result(Outcome.OVER_BUDGET, f"it has gone down {times} times, which is more than budgets.reboots")
-    await slurm.drain(context.node, repair.drain_reason(incident))
+    await slurm.drain(context.node, reasons.of(incident))
     return Result(Outcome.DONE)

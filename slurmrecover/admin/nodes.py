@@ -1,0 +1,111 @@
+"""Which nodes are out of service, by Slurm's records alone, and what comes next for each."""
+
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from slurmrecover.core.model.slurm import (
+    DOWN_BY_SLURM,
+    EVACUATED_PREFIX,
+    REASON_PREFIX,
+    NodeGroup,
+    Reservation,
+    is_ours,
+    maintenance_hold,
+)
+from slurmrecover.core.repair import reasons
+from slurmrecover.slurm.commands import SlurmCommands
+from slurmrecover.slurm.hostlist import compress, expand
+from slurmrecover.system.text import counted, local_time, printable
+
+Kind = Literal["repair", "quarantine", "maintenance", "slurm", "nhc", "admin"]
+_NEXT: dict[Kind, str] = {
+    "repair": "it returns by itself once it is verified",
+    "quarantine": "see slurmrecover report, repair it, and run slurmrecover release",
+    "maintenance": "run slurmrecover release when the work is done",
+    "slurm": "look at the node; Slurm returns it only as ReturnToService says",
+    "nhc": "NHC returns it once its checks pass",
+    "admin": "it waits for scontrol update State=RESUME",
+}
+_FOR_A_PERSON = ("quarantine", "slurm", "admin")
+_BUSY = {"allocated", "mixed", "completing"}
+
+
+class OutNode(Struct, frozen=True):
+    """A node that takes no new job."""
+
+    node: str
+    state: str  # down, not-responding, rebooting, draining, drained or reserved
+    kind: Kind
+    by: str
+    reason: str
+    since: float | None
+    next: str
+    needs_person: bool
+
+
+async def list_out(slurm: SlurmCommands) -> list[OutNode]:
+    """Those that wait for a person come first, and then the oldest."""
+    groups = await slurm.nodes()
+    listed = await slurm.reservations() if any("maintenance" in each.flags for each in groups) else {}
+    sites = {
+        node: name
+        for name, each in listed.items()
+        if "MAINT" in each.flags and not is_ours(name)
+        for node in expand(each.node_list)
+    }
+    found = {each.node: each for group in groups for each in _out_of(group, listed, sites)}
+    return sorted(found.values(), key=lambda each: (not each.needs_person, each.since or 0.0))
+
+
+def _out_of(group: NodeGroup, listed: Mapping[str, Reservation], sites: Mapping[str, str]) -> Iterator[OutNode]:
+    if group.out_of_service or "not_responding" in group.flags:
+        reason, since = printable(group.reason), group.since_wall
+        if not group.out_of_service:  # from 24.11 a node that was resumed still shows its old reason
+            reason, since = DOWN_BY_SLURM[0], None
+        kind, state = _kind(reason), _state(group)
+        by = {"repair": "slurmrecover", "quarantine": "slurmrecover", "slurm": "Slurm", "nhc": "NHC"}.get(kind)
+        facts = (state, kind, by or group.user, reason, since, _NEXT[kind], kind in _FOR_A_PERSON)
+        yield from (OutNode(name, *facts) for name in group.names)
+    elif "maintenance" in group.flags:
+        for name in group.names:
+            if hold := listed.get(maintenance_hold(name)):
+                reason, then = f"{EVACUATED_PREFIX} it was out already at the time", _NEXT["maintenance"]
+            elif hold := listed.get(sites.get(name, "")):
+                reason, then = f"the reservation {sites[name]}", f"it returns at {local_time(hold.ends_wall)}"
+            else:
+                continue  # a job's fence, for a moment
+            yield OutNode(name, "reserved", "maintenance", "root", reason, hold.starts_wall, then, False)
+
+
+def _kind(reason: str) -> Kind:
+    if reason.startswith(REASON_PREFIX):
+        return "repair" if reasons.promises_return(reason) else "quarantine"
+    if reason.startswith(EVACUATED_PREFIX):
+        return "maintenance"
+    return "slurm" if reason in DOWN_BY_SLURM else "nhc" if reason.startswith("NHC:") else "admin"
+
+
+def _state(group: NodeGroup) -> str:
+    if any(flag.startswith("reboot") for flag in group.flags):
+        return "rebooting"
+    if "down" in group.flags:
+        return "down"
+    if "not_responding" in group.flags:
+        return "not-responding"
+    return "draining" if group.flags & _BUSY else "drained"
+
+
+def in_words(nodes: list[OutNode]) -> Iterator[str]:
+    """Nodes that are out for the same reason share their lines."""
+    alike: dict[tuple[str, str, str, str], list[OutNode]] = {}
+    for each in nodes:
+        alike.setdefault((each.state, each.by, each.reason, each.next), []).append(each)
+    for (state, by, reason, then), group in alike.items():
+        since = f" since {local_time(group[0].since)}" if group[0].since else ""
+        yield f"{compress(sorted(each.node for each in group))}  {state}{since}, by {by}"
+        yield f"  Why:  {reason}"
+        yield f"  Next: {then}"
+    waiting = sum(each.needs_person for each in nodes)
+    yield f"\n{counted(len(nodes), 'node')} out, {waiting:,} waiting for a person." if nodes else "No node is out."
