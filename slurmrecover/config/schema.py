@@ -168,6 +168,7 @@ class Webhook(Section, frozen=True):
     url_file: AbsolutePath | None = None
     token_file: AbsolutePath | None = None
     send: Literal["incidents", "alerts"] = "incidents"
+    format: Literal["auto", "json", "slack"] = "auto"
     delay: Deadline = 5.0
 
     @property
@@ -178,7 +179,10 @@ class Webhook(Section, frozen=True):
 class Fleet(Section, frozen=True):
     url: Url | None = None
     token_file: AbsolutePath | None = None
+    munge: bool = False
+    munge_socket: AbsolutePath | None = None
     ca_file: AbsolutePath | None = None
+    allow_http: bool = False
     interval: Deadline = 60.0
     zone: str = ""
     region: str = ""

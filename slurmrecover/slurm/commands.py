@@ -183,6 +183,10 @@ class SlurmCommands:
         jobs = await self._jobs("--states=all", f"--jobs={name}")
         return next((job for job in jobs if str(name) in (str(job.id), job.target)), None)
 
+    async def jobs(self, ids: Iterable[int]) -> list[JobRecord]:
+        """Those that the controller still knows. For more than one, it lists all jobs."""
+        return await self._jobs("--states=all", f"--jobs={','.join(map(str, ids))}")
+
     async def state_of(self, job: JobRecord) -> JobRecord | None:
         """One call for a wait, where `job` makes two. Only state, restarts, priority and place are sure to be fresh."""
         shown = await self._run("scontrol", "--local", "show", "job", job.whole, tolerate="Invalid job id")

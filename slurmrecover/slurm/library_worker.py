@@ -58,6 +58,8 @@ def job(number: int) -> JobRecord | None:
         reservation=found.reservation or "",
         node_count=found.num_nodes or 0,
         gid=found.group_id,
+        user=found.user_name or "",
+        account=found.account or "",
     )
 
 

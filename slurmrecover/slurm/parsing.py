@@ -25,7 +25,7 @@ JOB_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "HetJobOffset", "State", "Reason", "RestartCnt", "UserID"),
     *("Partition", "NodeList", "Reservation", "Requeue", "BatchFlag", "DerivedEC", "PriorityLong", "GroupID"),
     *("Nice", "NumNodes", "StartTime", "Name", "Comment", "admin_comment"),
-    *("UserName", "BatchHost", "WorkDir", "StdOut", "StdErr"),
+    *("Account", "UserName", "BatchHost", "WorkDir", "StdOut", "StdErr"),
 )
 DEPENDENT_FIELDS = ("JobID", "UserID", "Name", "Dependency", "StartTime")
 GROUP_FIELDS = ("NodeList", "StateComplete", "Gres", "Reason", "TimeStamp", "User")
@@ -82,6 +82,8 @@ def job_record(row: dict[str, str]) -> JobRecord:
         node_count=int(row["NumNodes"]) if row["NumNodes"].isdigit() else 0,
         gid=int(row["GroupID"]),
         output_paths=output_paths(row),
+        user=row["UserName"],
+        account=row["Account"],
     )
 
 

@@ -170,7 +170,8 @@ def test_a_reboot_keeps_what_is_known_of_a_requeued_run():
 
     after = node.under_way["7-0"].story
     assert before.suspect_since and before.is_restart
-    assert after == replace(before, outcome="Job 7 was requeued before the node rebooted.")
+    outcome = "Job 7 was requeued before the node rebooted."
+    assert after == replace(before, outcome=outcome, outcome_code="job.requeued-before-reboot")
 
 
 def test_holding_the_nodes_ends_when_the_repair_fails():

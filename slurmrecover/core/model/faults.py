@@ -221,6 +221,7 @@ class Gpu(Struct, frozen=True):
     instances: tuple[Instance, ...] = ()
     bridges: tuple[str, ...] = ()  # the PCI functions above it
     amd: bool = False  # its minor is then that of /dev/dri/renderD, and only the kernel log tells of it
+    slot: str | None = None  # as the firmware names it
 
     def indexes(self, instance: int | None = None) -> frozenset[int]:
         named = [each for each in self.instances if each.id == instance] or self.instances

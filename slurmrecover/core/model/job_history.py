@@ -102,6 +102,7 @@ class Interruption(Struct, frozen=True, omit_defaults=True):
     continuation: int = 0  # it has reached its time limit, so many times with this one
     reached_step: Step | None = None  # that it had begun when it was stopped
     resumption: Resumption | None = None  # once it has made a step again
+    outcome_code: str = ""  # that of the event which told the outcome
 
     @property
     def is_rerun(self) -> bool:

@@ -41,6 +41,8 @@ class JobRecord(Struct, frozen=True):
     node_count: int = 0  # while it is COMPLETING, of those left, which 25.11's node list does not always show
     gid: int | None = None
     output_paths: tuple[str, ...] = ()  # of its batch script, if the backend has them
+    user: str = ""
+    account: str = ""
 
     @property
     def whole(self) -> str:

@@ -401,6 +401,7 @@ class Recovery(Struct):
     saved_step: int | None = None
     remarks: tuple[str, ...] = ()
     outcome: str = ""
+    outcome_code: str = ""
     failure: Failure | None = None
     continuation: int = 0
     reached_step: int | None = None

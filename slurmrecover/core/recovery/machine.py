@@ -146,8 +146,8 @@ def fire(state: NodeState, recovery: Recovery, trigger: Enum, now: float, detail
         recovery.remarks += (sentence,)
     yield Transition(recovery.key, recovery.phase, trigger, row.to)
     recovery.phase, recovery.entered = row.to, {row.to: now} | recovery.entered
-    if row.to in (Phase.FOLLOWING, Phase.RECORDING, Phase.FINISHING, Phase.CLOSED):
-        recovery.outcome = recovery.outcome or sentence
+    if row.to in (Phase.FOLLOWING, Phase.RECORDING, Phase.FINISHING, Phase.CLOSED) and not recovery.outcome:
+        recovery.outcome, recovery.outcome_code = sentence, row.code
     if sentence:
         yield _note(recovery, row.code, sentence)
     if row.code == "job.held":
@@ -191,7 +191,7 @@ def advance(state: NodeState, recovery: Recovery, result: Result, now: float) ->
         case Phase.FENCING, outcome:
             recovery.fenced = outcome is Outcome.DONE
         case Phase.FOLLOWING, Outcome.TIMEOUT if not save.is_optional:
-            recovery.fenced, recovery.outcome = True, ""
+            recovery.fenced, recovery.outcome, recovery.outcome_code = True, "", ""
         case Phase.NOTIFYING, Outcome.DONE if not (save.script_saves or save.is_optional):
             recovery.saving_steps = result.steps
         case Phase.UNSTICKING, Outcome.DONE:

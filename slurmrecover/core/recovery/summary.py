@@ -63,6 +63,7 @@ def story(recovery: Recovery) -> Interruption:
         phases=_durations(recovery),
         remarks=recovery.remarks,
         outcome=recovery.outcome,
+        outcome_code=recovery.outcome_code,
         launch=recovery.launch if recovery.in_place else 0,
         hang=is_hang,
         failure=recovery.failure,

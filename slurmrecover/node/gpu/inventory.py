@@ -44,7 +44,7 @@ def _list(driver_proc: Path, sysfs: Path) -> list[Gpu]:
             f"The NVIDIA driver lists no GPU in {driver_proc}/gpus, nor amdgpu in {sysfs}; load the driver, "
             "or try slurmrecover without one: slurmrecover demo"
         )
-    return gpus
+    return [replace(gpu, slot=slot_of(gpu, sysfs)) for gpu in gpus]
 
 
 def gpus_in_pci_order(paths: Paths) -> tuple[Gpu, ...]:
