@@ -7,6 +7,8 @@ from pathlib import Path
 
 import tools
 from selenium import webdriver
+from selenium.common import JavascriptException
+from selenium.webdriver.support.wait import WebDriverWait
 
 FLAGS = (
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync", "--disable-dev-shm-usage"),
@@ -31,6 +33,7 @@ def chromium():
         options = webdriver.ChromeOptions()
         options.binary_location = str(root / "usr/lib/chromium/chromium")
         options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+        options.add_experimental_option("prefs", {"download.default_directory": home})
         for flag in (*FLAGS, f"--user-data-dir={home}/profile", *(() if os.getuid() else ["--no-sandbox"])):
             options.add_argument(flag)
         environment = os.environ | {"LD_LIBRARY_PATH": libraries, "HOME": home, "FONTCONFIG_FILE": str(fonts)}
@@ -39,3 +42,23 @@ def chromium():
         ) as browser:
             browser.set_window_size(1320, 900)
             yield browser
+
+
+def shown(browser, selector):
+    read = "return [...document.querySelectorAll(arguments[0])].map((each) => each.textContent.trim())"
+    return browser.execute_script(read, selector)
+
+
+def figure(browser, key):
+    return shown(browser, f"#{key} .value")[0]
+
+
+def follow(browser, selector):
+    """In the page itself, since a refresh could replace the link between finding it and the click."""
+    browser.execute_script("window.isOld = true; document.querySelector(arguments[0]).click()", selector)
+    wait_for_next_page(browser)
+
+
+def wait_for_next_page(browser):
+    is_new = "return !window.isOld && document.readyState == 'complete'"
+    WebDriverWait(browser, 60, 0.02, [JavascriptException]).until(lambda _: browser.execute_script(is_new))

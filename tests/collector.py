@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import subprocess
 import sys
 import time
@@ -10,12 +11,12 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from slurmrecover.core.facts import Facts, FaultFacts, RunFacts
+from slurmrecover.core.facts import Board, Facts, FaultFacts, RunFacts
 from slurmrecover.core.model.job_history import Interruption
 from slurmrecover.fleet import exports, pages
 from slurmrecover.fleet.selection import Selection
 from slurmrecover.fleet.store import ingest
-from slurmrecover.protocol.fleet import NOTHING_YET, REPORTS, Event, Inventory, Point, Report, Status
+from slurmrecover.protocol.fleet import NOTHING_YET, REPORTS, Event, Inventory, Point, Repair, Report, Status
 
 HOUR, DAY = 3600, 86400
 NOW = 20_000 * DAY + 12 * HOUR
@@ -30,17 +31,25 @@ def point(number, at, seconds=60.0, heat=60, use=90, held=8):
     return Point(number, at, seconds, 0.0, (heat,) * 8, (use,) * 8, (500,) * 8, (True,) * held + (False,) * (8 - held))
 
 
-def fault(number, at, label="Xid 48", is_out=False):
-    facts = FaultFacts(number, at, "xid", label, "a memory error", "GPU 0", lines=(f"NVRM: {label}",))
+def fault(number, at, label="Xid 48", is_out=False, **board):
+    facts = FaultFacts(
+        number, float(at), "xid", label, "a memory error", "GPU 0", "", "", (f"NVRM: {label}",), Board(**board)
+    )
     return Event(number, at, "fault", label, facts=Facts(is_out, facts))
 
 
-def restart(number, cause, job, phases, gpus=16, name="train", node="n1", uid=1000, **story):
-    told = Interruption(
-        story.pop("attempt", 0), node, "GPU 0", (), "", cause.at, phases=phases, outcome="Over.", **story
-    )
-    facts = Facts(cause.facts.is_out, cause.facts.fault, RunFacts(str(job), name, "gpu", 2, gpus))
-    return Event(number, cause.at + sum(phases.values()), "job", "Over.", job, uid, facts, told)
+def restart(number, cause, job, phases, gpus=16, name="train", node="n1", uid=1000, user="ada", target=None, **story):
+    story = {"attempt": 0, "outcome": "Over."} | story
+    told = Interruption(node=node, gpu="GPU 0", codes=(), cause="", at=cause.at, phases=phases, **story)
+    run = RunFacts(target or str(job), name, "gpu", 2, gpus, user, "vision")
+    facts = Facts(cause.facts.is_out, cause.facts.fault, run, told.outcome_code)
+    return Event(number, cause.at + sum(phases.values()), "job", told.outcome, job, uid, facts, told)
+
+
+def needs_person(cause):
+    """The status of a node that this fault keeps out."""
+    kept_out = msgspec.structs.replace(cause.facts.fault, phase="kept-out", verdict="replace it")
+    return {"is_out": True, "repairs": (Repair(kept_out, needs_person=True),)}
 
 
 def store(database, *reports, now=NOW):
@@ -56,12 +65,15 @@ def page(database, path, *arguments, now=NOW, **query):
 
 
 class Collector:
-    def __init__(self, location, *options):
-        self._command = [sys.executable, "-m", "slurmrecover", "fleet", "serve", f"--db={location}", *map(str, options)]
-        self.port = 0
+    def __init__(self, location, *options, **environment):
+        options = (f"--db={location}", "--slurm-interval=0", *map(str, options))  # not this machine's own Slurm
+        self._command = [sys.executable, "-m", "slurmrecover", "fleet", "serve", *options]
+        self._environment, self.port = os.environ | environment, 0
 
     def __enter__(self):
-        self.process = subprocess.Popen([*self._command, f"--port={self.port}"], stderr=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(
+            [*self._command, f"--port={self.port}"], stderr=subprocess.PIPE, text=True, env=self._environment
+        )
         said = self.process.stderr.readline()
         assert said.startswith("Serving"), said + self.process.stderr.read()
         self.url = said.split()[-1].rstrip("/")

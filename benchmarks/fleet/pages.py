@@ -10,8 +10,9 @@ from load import Collector
 from slurmrecover.fleet import generated
 from slurmrecover.fleet.pages import ROUTES
 from slurmrecover.fleet.selection import RANGES
-from slurmrecover.fleet.store import ingest, schema
+from slurmrecover.fleet.store import schema
 from slurmrecover.fleet.store.database import Database, put
+from slurmrecover.fleet.store.rows import as_json
 
 DAYS, HOURS, SAMPLES, TIMES = 90, 168, 1440, 3
 
@@ -29,7 +30,7 @@ def _seed(location: str, count: int) -> list[str]:
             put(
                 connection,
                 schema.points,
-                ({"node": node, "at": each.at, "json": ingest.as_json(each)} for each in points),
+                ({"node": node, "at": each.at, "json": as_json(each)} for each in points),
             )
             print(f"{count:,} nodes, {connection.scalar(sql.select(sql.func.count()).select_from(hits)):,} faults")
             if connection.dialect.name == "postgresql":

@@ -3,14 +3,16 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
 from zoneinfo import ZoneInfo
 
 import click
+from msgspec.structs import replace
 
 from slurmrecover.cli.output import json_option, print_json
-from slurmrecover.config import schema
+from slurmrecover.config import loader, schema
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.protocol import fleet_client
 from slurmrecover.slurm import hostlist
@@ -55,7 +57,7 @@ def _names(patterns: tuple[str, ...]) -> list[str]:
 @click.pass_context
 def fleet(context: click.Context) -> None:
     """Collect all nodes' faults and health, and show them on a dashboard."""
-    if context.invoked_subcommand not in ("status", "token"):
+    if context.invoked_subcommand not in ("status", "summary", "token"):
         require_extra()
 
 
@@ -70,31 +72,78 @@ def unit() -> None:
 @fleet.command()
 @_database_option
 @click.option("--port", type=click.IntRange(0, 65535), default=9878, show_default=True)
-@click.option("--address", default="127.0.0.1", show_default=True, help="Any but loopback needs --credentials.")
+@click.option(
+    "--address",
+    default="127.0.0.1",
+    show_default=True,
+    help="Any but loopback needs TLS, and --credentials or --munge.",
+)
 @click.option("--credentials", type=_FILE, help="The file that fleet token writes.")
-@click.option("--tls-cert", type=_FILE, help="A PEM certificate chain, to serve HTTPS.")
+@click.option(
+    "--munge", is_flag=True, help="Take MUNGE credentials: root's to report, and a user's for their own jobs."
+)
+@click.option("--munge-socket", metavar="PATH", help="Of munged, if it is not MUNGE's default.")
+@click.option(
+    "--tls-name", metavar="HOST", help="Serve HTTPS with a certificate of its own, HOST.crt, which it makes once."
+)
+@click.option("--tls-cert", type=_FILE, help="Or with this PEM certificate chain.")
 @click.option("--tls-key", type=_FILE, help="Its key, unless that is in the same file.")
+@click.option("--allow-http", is_flag=True, help="Serve a network without TLS, where others can read the tokens.")
+@click.option(
+    "--slurm-interval",
+    type=click.FloatRange(0, 300),
+    default=60,
+    show_default=True,
+    metavar="SECONDS",
+    help="How often to ask Slurm which nodes are out. 0 is never.",
+)
+@click.option(
+    "--webhook-url-file",
+    metavar="FILE",
+    help="Post all nodes' incidents to the URL in it, or in $SLURMRECOVER_WEBHOOK_URL.",
+)
+@click.option("--webhook-token-file", metavar="FILE", help="A bearer token for it.")
+@click.option("--webhook-send", type=click.Choice(["incidents", "alerts"]), default="incidents", show_default=True)
+@click.option("--webhook-format", type=click.Choice(["auto", "json", "slack"]), default="auto", show_default=True)
+@click.option(
+    "--webhook-delay",
+    type=click.FloatRange(0.1, 300),
+    default=10,
+    show_default=True,
+    metavar="SECONDS",
+    help="A message is posted once no event has come for so long.",
+)
 @_days_option("samples", 1, 0.01, "For each minute's samples.")
 @_days_option("hours", 7, 1, "For hourly sums.")
 @_days_option("events", 90, 1, "For timelines.")
 @_days_option("history", None, 1, "For faults, interruptions and daily sums.  [default: for ever]")
-def serve(
-    location: str,
-    port: int,
-    address: str,
-    credentials: Path | None,
-    tls_cert: Path | None,
-    tls_key: Path | None,
-    **keep: Any,
-) -> None:
+def serve(location: str, port: int, address: str, credentials: Path | None, **options: Any) -> None:
     """Run the collector and its dashboard."""
     from slurmrecover.fleet import serving
-    from slurmrecover.fleet.store import retention
+    from slurmrecover.fleet.access import Access
+    from slurmrecover.fleet.credentials import Credentials
+    from slurmrecover.fleet.server import Duties
+    from slurmrecover.fleet.store.retention import Retention
 
-    if tls_key and not tls_cert:
-        raise click.UsageError("--tls-key needs --tls-cert.")
-    kept = retention.Retention(**{name.removeprefix("keep_"): days for name, days in keep.items()})
-    serving.serve(location, address, port, credentials, (tls_cert, tls_key) if tls_cert else None, kept, _say)
+    def group(prefix: str) -> dict[str, Any]:
+        return {name.removeprefix(prefix): value for name, value in options.items() if name.startswith(prefix)}
+
+    endpoint = serving.Endpoint(address, port, _certificate(**group("tls_")), options["allow_http"])
+    access = Access(Credentials(credentials, _say) if credentials else None, options["munge"], options["munge_socket"])
+    # The URL is a secret, so it is no option: every user can read a command line.
+    webhook = schema.Webhook(os.environ.get("SLURMRECOVER_WEBHOOK_URL"), **group("webhook_"))
+    duties = Duties(Retention(**group("keep_")), webhook, loader.slurm_settings(), options["slurm_interval"])
+    serving.serve(location, endpoint, access, duties, _say)
+
+
+def _certificate(name: str | None, cert: Path | None, key: Path | None) -> tuple[Path, Path | None] | None:
+    from slurmrecover.fleet.certificate import own_certificate
+
+    if (key and not cert) or (name and cert):
+        raise click.UsageError("Give either --tls-name, or --tls-cert and perhaps --tls-key.")
+    if name:
+        return own_certificate(name, Path(os.environ.get("STATE_DIRECTORY", ".")))
+    return (cert, key) if cert else None
 
 
 @fleet.command()
@@ -124,21 +173,29 @@ def token(credentials: Path, nodes: tuple[str, ...], viewers: tuple[str, ...], o
         _say(f"Wrote {counted(len(set(owners)), 'token')} to {output}. Give each only to its owner.")
 
 
-@fleet.command()
-@_database_option
-@click.option("--url", envvar="SLURMRECOVER_FLEET_URL", show_envvar=True, help="Ask this collector, not a database.")
-@click.option("--token-file", envvar="SLURMRECOVER_FLEET_TOKEN_FILE", show_envvar=True, help="A viewer's.")
-@click.option("--ca-file", help="Who signed the collector's certificate, if this machine does not trust them.")
-@click.option("--rows", type=click.IntRange(1), default=20, show_default=True, help="Of each table.")
-@json_option
-def status(location: str, rows: int, as_json: bool, **collector: Any) -> None:
-    """Show what is broken now."""
+def _page_options(command: _Command) -> _Command:
+    options = [
+        _database_option,
+        click.option(
+            "--url", envvar="SLURMRECOVER_FLEET_URL", show_envvar=True, help="Ask this collector, not a database."
+        ),
+        click.option(
+            "--token-file",
+            envvar="SLURMRECOVER_FLEET_TOKEN_FILE",
+            show_envvar=True,
+            help="A viewer's. Root may use MUNGE instead, where fleet.munge is set.",
+        ),
+        click.option("--ca-file", help="Who signed the collector's certificate.  [default: fleet.ca_file]"),
+        click.option("--allow-http", is_flag=True, help="Send the token without TLS."),
+        click.option("--rows", type=click.IntRange(1), default=20, show_default=True, help="Of each table."),
+        json_option,
+    ]
+    return reduce(lambda decorated, option: option(decorated), reversed(options), command)
+
+
+def _show(name: str, query: dict[str, str], location: str, rows: int, as_json: bool, **collector: Any) -> None:
     if collector["url"]:
-        try:
-            text = fleet_client.now(schema.Fleet(**collector), None if as_json else rows)
-        except SlurmRecoverError as error:
-            raise SlurmRecoverError(f"The collector at {collector['url']} cannot be asked: {error}") from None
-        click.echo("\n".join(map(printable, text.splitlines())) if not as_json else text)
+        _show_remote(name, query if as_json else query | {"text": "1", "rows": str(rows)}, collector)
         return
     require_extra()
     from slurmrecover.fleet import exports, pages
@@ -146,12 +203,42 @@ def status(location: str, rows: int, as_json: bool, **collector: Any) -> None:
     from slurmrecover.fleet.store.database import Database
 
     with Database(location, must_exist=True).reading() as connection:
-        selection = Selection(connection, {}, time.time())
-        page = pages.labelled(pages.ROUTES["/"](selection), selection)
+        selection = Selection(connection, query, time.time())
+        page = pages.labelled(pages.ROUTES["/" if name == "now" else f"/{name}"](selection), selection)
     if as_json:
         print_json(exports.as_plain_data(page, selection))
     else:
         click.echo("\n".join(exports.as_lines(page, rows)))
+
+
+def _show_remote(name: str, query: dict[str, str], given: dict[str, Any]) -> None:
+    """The config's own collector is reached as the config says. No other gets a credential that was not given."""
+    settings = loader.load_leniently().fleet
+    if (settings.url or "").rstrip("/") != given["url"].rstrip("/"):
+        settings = schema.Fleet()
+    chosen = {key: value for key, value in given.items() if value} | {"token_file": given["token_file"]}
+    try:
+        text = fleet_client.page(
+            replace(settings, **chosen, munge=settings.munge and not given["token_file"]), name, query
+        )
+    except SlurmRecoverError as error:
+        raise SlurmRecoverError(f"The collector at {given['url']} cannot be asked: {error}") from None
+    click.echo("\n".join(map(printable, text.splitlines())) if "text" in query else text)
+
+
+@fleet.command()
+@_page_options
+def status(**options: Any) -> None:
+    """Show what is broken now."""
+    _show("now", {}, **options)
+
+
+@fleet.command()
+@_page_options
+@click.option("--range", "span", type=click.Choice(["24h", "7d", "30d", "90d"]), default="7d", show_default=True)
+def summary(span: str, **options: Any) -> None:
+    """Sum up the last week: its faults, their cost, whose jobs they hit, and what is still out."""
+    _show("summary", {"range": span}, **options)
 
 
 @fleet.command()
@@ -170,7 +257,7 @@ def retire(location: str, nodes: tuple[str, ...]) -> None:
 @_database_option
 @click.argument("names", metavar="FILE...", nargs=-1, required=True)
 @click.option("--fleet-size", type=click.IntRange(1, 10**6), help="The nodes that the files cover, well ones too.")
-@click.option("--gpus", type=click.IntRange(1, 64), default=8, show_default=True, help="In each node.")
+@click.option("--gpus", type=click.IntRange(1, 64), help="In each node.  [default: 8]")
 @click.option("--model", help="Of those GPUs.")
 @click.option("--zone")
 @click.option("--region")
@@ -178,22 +265,35 @@ def retire(location: str, nodes: tuple[str, ...]) -> None:
 @click.option("--start", metavar="TIME", help="When a trace began, or the boot of a log without dates.")
 @click.option("--dates", type=click.Choice(["dmy", "mdy"]), help="How to read 01/02/2025.")
 @click.option("--timezone", metavar="NAME", help="Of times that name none, such as UTC.  [default: this machine's]")
+@click.option(
+    "--replace",
+    "replaces",
+    type=click.IntRange(1, 10**9),
+    multiple=True,
+    metavar="IMPORT",
+    help="Take this one's place.",
+)
+@click.option("--add", is_flag=True, help="Replace no import, even one that these files seem to correct.")
 def import_(
     location: str,
     names: tuple[str, ...],
     fleet_size: int | None,
-    gpus: int,
+    gpus: int | None,
     node: str | None,
     start: str | None,
     dates: str | None,
     timezone: str | None,
+    replaces: tuple[int, ...],
+    add: bool,
     **labels: str | None,
 ) -> None:
-    """Load past faults from kernel logs, a CSV or a trace. What is known already is left alone."""
+    """Load past faults from kernel logs, a CSV or a trace. A corrected import replaces the first."""
     from slurmrecover.fleet.importing import dates as reading
     from slurmrecover.fleet.importing import files, past
     from slurmrecover.fleet.store.database import Database
 
+    if add and replaces:
+        raise click.UsageError("Give either --add or --replace.")
     try:
         zone = ZoneInfo(timezone) if timezone else None
     except (KeyError, ValueError, OSError):
@@ -203,14 +303,41 @@ def import_(
         began = reading.moment(start, is_day_first, zone) if start else None
     except ValueError as error:
         raise click.BadParameter(f"{error}; write it like 2025-03-31 14:07.", param_hint="--start") from None
-    given = {name: printable(value, 120) for name, value in labels.items() if value}
-    options = past.Options(given, gpus, fleet_size, node, began, dates == "dmy" if dates else None, zone)
+    given = {name: printable(value, 120) for name, value in labels.items() if value is not None}
+    day_first, replaced = dates == "dmy" if dates else None, replaces if add or replaces else None
+    options = past.Options(given, gpus, fleet_size, node, began, day_first, zone, replaced)
     found = files.read(names, options, lambda text: _say(f"Warning: {text}"))
-    click.echo("\n".join(past.store(Database(location), found, options)))
-    if found:
-        first, last = (
-            time.strftime("%Y-%m-%d", time.gmtime(pick(each.fault.at for each in found))) for pick in (min, max)
-        )
-        click.echo(
-            f"They are from {first} to {last}. With fleet serve, see /offenders?range=all and /trends?range=all."
-        )
+    paths = readable("\n".join(sorted(map(os.path.realpath, names))))
+    click.echo("\n".join(past.store(Database(location), found, paths, options)))
+
+
+@fleet.command()
+@_database_option
+@json_option
+def imports(location: str, as_json: bool) -> None:
+    """List the imports that are in force."""
+    from slurmrecover.admin.health_text import table
+    from slurmrecover.fleet.importing import past
+    from slurmrecover.fleet.store.database import Database
+
+    found = past.listed(Database(location, must_exist=True))
+    if as_json:
+        print_json({"imports": found})
+    elif found:
+        rows = [[str(cell or "-") for cell in each.values()] for each in found]
+        click.echo("\n".join(table([[key.upper() for key in found[0]], *rows], "<")))
+    else:
+        click.echo("Nothing has been imported.")
+
+
+@fleet.command("undo-import")
+@_database_option
+@click.argument("number", type=click.IntRange(1, 10**9), required=False)
+def undo_import(location: str, number: int | None) -> None:
+    """Take an import back, by default the last. One that it has replaced is in force again."""
+    from slurmrecover.fleet.store.database import Database
+    from slurmrecover.fleet.store.imports import undo
+
+    with Database(location, must_exist=True).writing() as connection:
+        number, restored = undo(connection, number)
+    click.echo(" ".join([f"Took import {number} back.", *(f"Import {each} is in force again." for each in restored)]))

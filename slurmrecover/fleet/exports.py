@@ -25,7 +25,7 @@ def as_plain_data(page: Page, selection: Selection) -> dict[str, Any]:
         "notices": page.notices,
         "figures": {figure.key: figure.value for figure in page.figures},
         "tables": {table.key: records(table) for table in page.tables},
-        "charts": [{"title": each.title, "unit": each.unit, "x": each.x, "series": each.series} for each in charts],
+        "charts": [{key: getattr(each, key) for key in ("title", "unit", "x", "series", "top")} for each in charts],
     }
 
 
@@ -49,7 +49,7 @@ def _cell(value: Any, kind: Kind) -> Any:
 
 
 def as_lines(page: Page, most_rows: int) -> Iterator[str]:
-    yield from page.notices
+    yield from map(printable, [*[f"{page.title}. {page.lead}"] * page.has_range, *page.notices])
     yield from aligned(
         [[each.title, in_words(each.value, each.kind), printable(each.hint)] for each in page.figures], "<"
     )

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from slurmrecover.core.facts import Facts, FaultFacts, RunFacts
+from slurmrecover.core.facts import Board, Facts, FaultFacts, RunFacts
 from slurmrecover.core.health.checks import Finding
 from slurmrecover.core.health.score import ADVICE, Term
 from slurmrecover.core.model.job_history import Interruption
 from slurmrecover.fleet.store import ingest, schema
 from slurmrecover.fleet.store.database import Database, claim_nodes, put
 from slurmrecover.fleet.store.rollups import sums_of
+from slurmrecover.fleet.store.rows import as_json
 from slurmrecover.fleet.store.schema import DAY, HOUR
 from slurmrecover.protocol.fleet import NOTHING_YET, Budget, Card, Event, Inventory, Point, Repair, Report, Status
 
@@ -37,6 +38,7 @@ _PHASES = {
     "schedule": 2.0,
 }
 _JOBS = ("pretrain", "finetune", "ablation", "evaluate")
+_USERS = (("user1", "vision"), ("user2", "vision"), ("user3", "speech"))
 _VERSIONS = {"driver": "570.124.06", "vbios": "96.00.89.00.01", "bios": "2.4.1"}
 
 
@@ -53,10 +55,9 @@ class Node:
 
     def _first_status(self) -> Status:
         cards = (
-            Card(
-                f"GPU {each}", f"0000:{0x18 + 0x10 * each:02x}:00", f"GPU-{self.name}-{each}", None, "no open fault", 0
-            )
+            Card(f"GPU {each}", pci, f"GPU-{self.name}-{each}", serial, "no open fault", 0, str(each + 1), "GEN-0000")
             for each in range(GPUS)
+            for pci, serial in [(f"0000:{0x18 + 0x10 * each:02x}:00", f"GEN{self._number + 1:05}{each}")]
         )
         drift = Finding("advice", "the driver is 565.57.01, not 570.124.06", "update it", check="firmware")
         terms = [Term("drift", 10, 10, (drift.text,), ADVICE["drift"])] * self._has_drifted
@@ -78,10 +79,11 @@ class Node:
         [(label, meaning, verdict)], card = chance.choices(_FAULTS, (5, 3, 2, 2, 1)), chance.choice(self.status.cards)
         line = f"(generated) NVRM: Xid (PCI:{card.pci}): {label[4:]}"
         fault = FaultFacts(number, at, "xid", label, meaning, f"{card.name} ({card.pci})", "kept-out", verdict, (line,))
+        fault = replace(fault, board=Board(card.pci, card.uuid))
         phases = {phase: round(seconds * chance.lognormvariate(0, 0.5), 3) for phase, seconds in _PHASES.items()}
         outcome, nodes = f"Job {job} restarted.", chance.choice((1, 2, 8, 32))
         story = Interruption(0, self.name, fault.part, (label,), meaning, at, phases=phases, outcome=outcome)
-        run = RunFacts(str(job), chance.choice(_JOBS), "gpu", nodes, nodes * GPUS)
+        run = RunFacts(str(job), chance.choice(_JOBS), "gpu", nodes, nodes * GPUS, *_USERS[job % len(_USERS)])
         events = [
             Event(number, at, "fault", f"{label} on {fault.part}: {meaning}.", facts=Facts(True, fault)),
             Event(number + 1, at + sum(phases.values()), "job", outcome, job, 1000, Facts(True, fault, run), story),
@@ -109,7 +111,7 @@ def fill(database: Database, nodes: int, days: int, now: float, hours: int = 24,
     first_day, fleet = (int(now // DAY) - days + 1) * DAY, [Node(number) for number in range(nodes)]
     pasts = [node.past(first_day, now) for node in fleet]
     reports = [
-        Report(node.name, now, 3 * DAY, node.inventory, node.status, NOTHING_YET, past)
+        Report(node.name, now, 3 * DAY, node.inventory, node.status, NOTHING_YET, past, [node.point(0, now, 0)])
         for node, past in zip(fleet, pasts, strict=True)
     ]
 
@@ -126,5 +128,5 @@ def fill(database: Database, nodes: int, days: int, now: float, hours: int = 24,
                 put(connection, table, rows)
         for node in fleet:
             times = (now - DAY * (each + 1) / (samples + 1) for each in range(samples))
-            points = ({"node": ids[node.name], "at": at, "json": ingest.as_json(node.point(0, at, 60))} for at in times)
+            points = ({"node": ids[node.name], "at": at, "json": as_json(node.point(0, at, 60))} for at in times)
             put(connection, schema.points, points)

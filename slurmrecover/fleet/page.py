@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-Kind = Literal["text", "word", "state", "code", "node", "job", "time", "count", "number", "percent", "seconds"]
+Kind = Literal["text", "word", "state", "code", "node", "job", "user", "time", "count", "number", "percent", "seconds"]
 NUMERIC = ("count", "number", "percent", "seconds")
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 
@@ -44,6 +44,7 @@ class Chart:
     series: dict[str, Sequence[float | None]]
     is_bars: bool = False
     from_zero: bool = True
+    top: float | None = None  # of its axis, if some values lie far above the others
     note: str = ""
 
 
@@ -63,17 +64,19 @@ class Heatmap:
     of_nodes: bool = False
     mark: str = ""
     note: str = ""
+    latest: dict[str, float | None] | None = None  # each row's value now, which a period's mean would hide
 
     @property
     def table(self) -> Table:
         columns = [Column("name", "Name"), Column("began", "Began", "time"), Column("value", self.unit, "number")]
         rows = [
-            (name, began, *cell)
+            (name, began, *cell, *([self.latest[name]] if self.latest else []))
             for name, cells in self.rows.items()
             for began, cell in zip(self.periods, cells, strict=True)
             if cell.value is not None
         ]
-        return Table(self.key, self.title, [*columns, Column("is_anomaly", "Anomaly")], rows)
+        columns += [Column("is_anomaly", "Anomaly"), *[Column("now", "Now", "number")] * bool(self.latest)]
+        return Table(self.key, self.title, columns, rows)
 
 
 Part = Table | Chart | Heatmap
@@ -93,6 +96,7 @@ class Page:
     is_live: bool = False
     switches: dict[str, dict[str, str]] = field(default_factory=dict)  # further keys of its URL, with their choices
     notices: list[str] = field(default_factory=list)
+    redirect: str = ""  # a browser is sent on to this path
 
     @property
     def tables(self) -> list[Table]:
@@ -100,7 +104,7 @@ class Page:
 
 
 NODE, JOB, MODEL = Column("node", "Node", "node"), Column("job", "Job", "job"), Column("model", "GPU model")
-ZONE, AT = Column("zone", "Zone"), Column("at", "When (UTC)", "time")
+ZONE, AT, USER = Column("zone", "Zone"), Column("at", "When (UTC)", "time"), Column("user", "User", "user")
 
 
 def ratio(part: float | None, whole: float | None) -> float | None:

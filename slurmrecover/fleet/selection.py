@@ -4,9 +4,12 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import msgspec
 import sqlalchemy as sql
 
+from slurmrecover.admin.nodes import OutNode
 from slurmrecover.errors import SlurmRecoverError
+from slurmrecover.fleet import tasks
 from slurmrecover.fleet.store import schema
 from slurmrecover.fleet.store.schema import DAY, HOUR, nodes
 
@@ -14,6 +17,7 @@ RANGES = {"24h": "24 hours", "7d": "7 days", "30d": "30 days", "90d": "90 days",
 GROUPS = {"model": "GPU model", "zone": "Zone", "region": "Region"}
 UNKNOWN = "(unknown)"
 _ROWS = 25
+_MAX_SLURM_AGE = 900.0  # of its list of nodes, which then no longer counts
 
 
 class QueryError(SlurmRecoverError):
@@ -31,8 +35,11 @@ def whole_number(name: str, text: str) -> int:
 class Selection:
     """A range is whole hours or days in UTC, so that counts and GPU-hours cover the same time."""
 
-    def __init__(self, connection: sql.Connection, query: Mapping[str, str], now: float) -> None:
-        self.connection, self.now = connection, now
+    def __init__(
+        self, connection: sql.Connection, query: Mapping[str, str], now: float, is_whole: bool = False
+    ) -> None:
+        """`is_whole` is for an export, which has the rows that a page leaves out."""
+        self.connection, self.now, self.is_whole = connection, now, is_whole
         self.query = {key: value for key, value in query.items() if value}
         if not all(map(str.isprintable, self.query.values())):
             raise QueryError("A filter has no control characters.")
@@ -65,14 +72,17 @@ class Selection:
         """When each of the last ones began."""
         return list(range(self.since, int(self.now) + 1, self.span)[-most:])
 
-    def of_groups(self, table: sql.Table) -> list[sql.ColumnElement[bool]]:
+    def of_groups(self, table: sql.FromClause) -> list[sql.ColumnElement[bool]]:
         chosen = {name: self.query[name] for name in GROUPS if name in self.query}
         return [table.c[name] == ("" if value == UNKNOWN else value) for name, value in chosen.items()]
 
     @property
+    def of_names(self) -> list[sql.ColumnElement[bool]]:
+        return [nodes.c.name.icontains(self.query["node"], autoescape=True)] if "node" in self.query else []
+
+    @property
     def of_nodes(self) -> list[sql.ColumnElement[bool]]:
-        named = [nodes.c.name.icontains(self.query["node"], autoescape=True)] if "node" in self.query else []
-        return [*self.of_groups(nodes), *named]
+        return [*self.of_groups(nodes), *self.of_names]
 
     def among(self, table: sql.Table) -> list[sql.ColumnElement[bool]]:
         return [table.c.node.in_(sql.select(nodes.c.id).where(*self.of_nodes))] if self.of_nodes else []
@@ -82,9 +92,28 @@ class Selection:
 
     @cached_property
     def nodes(self) -> dict[int, Any]:
-        columns = (each for each in nodes.c if each.name not in ("status", "versions"))
+        columns = (each for each in nodes.c if each.name not in ("status", "versions", "boards"))
         return {row.id: row for row in self.rows(sql.select(*columns).where(*self.of_nodes).order_by("name"))}
 
+    @cached_property
+    def tasks(self) -> dict[str, Any]:
+        return {row.name: row for row in self.rows(sql.select(schema.tasks))}
+
+    @property
+    def hears_slurm(self) -> bool:
+        task = self.tasks.get(tasks.SLURM)
+        return bool(task and task.done_at and self.now - task.done_at < _MAX_SLURM_AGE)
+
+    @cached_property
+    def slurm_out(self) -> dict[str, OutNode]:
+        """Whatever the filters. A repair whose end a daemon has reported since Slurm was asked is over."""
+        if not self.hears_slurm:
+            return {}
+        is_back = sql.and_(nodes.c.out_since.is_(None), nodes.c.seen_at > self.tasks[tasks.SLURM].done_at)
+        query = sql.select(schema.slurm_out.c.json, is_back).outerjoin(nodes, nodes.c.name == schema.slurm_out.c.name)
+        found = ((msgspec.json.decode(text, type=OutNode), is_back) for text, is_back in self.rows(query))
+        return {each.node: each for each, is_back in found if not (is_back and each.kind == "repair")}
+
     def choices(self) -> dict[str, list[str]]:
-        found = self.rows(sql.select(*(nodes.c[name] for name in GROUPS)).distinct())
+        found = self.rows(sql.union(*(sql.select(*each.c[tuple(GROUPS)]) for each in (nodes, schema.imported_days))))
         return {name: sorted({getattr(row, name) or UNKNOWN for row in found}) for name in GROUPS}

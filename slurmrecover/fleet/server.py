@@ -1,16 +1,14 @@
 """The collector's routes: reports from nodes, and pages, JSON and CSV for viewers."""
 
 import asyncio
-import base64
 import contextlib
 import importlib.util
-import ipaddress
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from urllib.parse import quote
+from typing import NamedTuple
 
 import anyio
 import msgspec
@@ -21,14 +19,17 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, RedirectResponse, Response
 from starlette.routing import Route
 
+from slurmrecover.config import schema as config
 from slurmrecover.fleet import exports, html, pages
-from slurmrecover.fleet.credentials import Credentials, Identity
+from slurmrecover.fleet.access import Access, Caller, Role
 from slurmrecover.fleet.page import Page
 from slurmrecover.fleet.pages import jobs
 from slurmrecover.fleet.selection import QueryError, Selection, whole_number
 from slurmrecover.fleet.store import retention
 from slurmrecover.fleet.store.database import Database, DatabaseError
 from slurmrecover.fleet.store.intake import Intake, Pace
+from slurmrecover.fleet.tasks import slurm
+from slurmrecover.fleet.tasks.webhook import Webhook
 from slurmrecover.protocol import fleet as fleet_wire
 
 API = "/api/v1"
@@ -45,20 +46,21 @@ _log = structlog.get_logger()
 _decoder = msgspec.json.Decoder(fleet_wire.Report)
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+class Duties(NamedTuple):
+    """What the collector does beside answering."""
+
+    keep: retention.Retention
+    webhook: config.Webhook
+    slurm: config.Slurm
+    slurm_interval: float  # 0 for never
 
 
-def application(database: Database, credentials: Credentials | None, keep: retention.Retention) -> Starlette:
-    server = _Server(database, credentials, keep)
+def application(database: Database, access: Access, duties: Duties) -> Starlette:
+    server = _Server(database, access, duties)
     routes = [
         Route(fleet_wire.REPORTS, server.take_report, methods=["POST"]),
         Route(fleet_wire.STORIES + "/{job}", server.tell_story),
         Route("/static/{name}", server.send_file),
-        Route("/find", server.find),
     ]
     for path, build in pages.ROUTES.items():
         routes += [
@@ -88,9 +90,10 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 class _Server:
-    def __init__(self, database: Database, credentials: Credentials | None, keep: retention.Retention) -> None:
-        self._database, self._credentials, self._keep = database, credentials, keep
-        self._intake, self._pace = Intake(database), Pace()
+    def __init__(self, database: Database, access: Access, duties: Duties) -> None:
+        self._database, self._access, self._duties = database, access, duties
+        self._webhook = Webhook(database, duties.webhook) if duties.webhook.is_on else None
+        self._intake, self._pace = Intake(database, self._webhook.choose if self._webhook else None), Pace()
         self._readers = anyio.CapacityLimiter(_PAGES_AT_ONCE)
         self._files = {each.name: each for each in Path(__file__).with_name("static").iterdir()}
         if (plotly := importlib.util.find_spec("plotly")) and plotly.origin:
@@ -98,7 +101,10 @@ class _Server:
 
     @contextlib.asynccontextmanager
     async def running(self, _: Starlette) -> AsyncIterator[None]:
-        chores = [asyncio.create_task(each) for each in (self._intake.run(), self._prune())]
+        work, duties = [self._intake.run(), self._prune()], self._duties
+        work += [self._webhook.run()] if self._webhook else []
+        work += [slurm.watch(self._database, duties.slurm, duties.slurm_interval)] if duties.slurm_interval else []
+        chores = [asyncio.create_task(each) for each in work]
         yield
         for chore in chores:
             chore.cancel()
@@ -106,57 +112,42 @@ class _Server:
     async def _prune(self) -> None:
         while True:
             try:
-                await asyncio.to_thread(retention.prune, self._database, self._keep, time.time())
+                await asyncio.to_thread(retention.prune, self._database, self._duties.keep, time.time())
             except DatabaseError as error:
                 _log.error(str(error))
             await asyncio.sleep(_SECONDS_BETWEEN_PRUNINGS)
 
-    def _admit(self, request: Request, *roles: str) -> Identity | None:
-        """None is anyone on this machine, where there are no credentials."""
-        if self._credentials is None:
-            if not is_loopback(request.url.hostname or ""):  # a web page can point a name of its own at loopback
-                raise HTTPException(403, "Without --credentials, the collector answers only to localhost.")
-            return None
-        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() == "basic":
-            with contextlib.suppress(ValueError):
-                token = base64.b64decode(token).decode().partition(":")[2]
-        if (identity := self._credentials.identify(token.strip())) is None:
-            asking = {"WWW-Authenticate": 'Basic realm="slurmrecover"'}
-            raise HTTPException(
-                401, "Give a token from slurmrecover fleet token, as Bearer or as the password.", asking
-            )
-        if identity.role not in roles:
-            raise HTTPException(403, f"That is a {identity.role}'s token, and this takes a {roles[0]}'s.")
-        return identity
+    async def _admit(self, request: Request, *roles: Role) -> Caller:
+        return await self._access.admit(request, partial(_body_of, request), *roles)
 
     def _keep_pace(self, *sender: str) -> None:
         if delay := self._pace.delay(sender):
-            raise HTTPException(429, "A node may send one request a second.", {"Retry-After": str(math.ceil(delay))})
+            raise HTTPException(
+                429, "A node or a user may send one request a second.", {"Retry-After": str(math.ceil(delay))}
+            )
 
     async def take_report(self, request: Request) -> Response:
-        if identity := self._admit(request, "node"):
-            self._keep_pace("reports", identity.name)
+        if (caller := await self._admit(request, "node")).role == "node":
+            self._keep_pace("reports", caller.name)
         if not request.headers.get("Content-Type", "").startswith("application/json"):
             raise HTTPException(415, "A report is application/json.")
         try:
-            report = _decoder.decode(body := await asyncio.wait_for(_read_body(request), _BODY_SECONDS))
-        except (asyncio.TimeoutError, ClientDisconnect):
-            raise HTTPException(408, f"A report must arrive within {_BODY_SECONDS:g} s.") from None
+            report = _decoder.decode(body := await _body_of(request))
         except (ValueError, RecursionError) as error:
             raise HTTPException(400, f"This is no report of version {fleet_wire.VERSION}: {error}.") from None
         if not report.node.isprintable():
             raise HTTPException(400, "A node's name has no control characters.")
-        if identity is None:
+        if caller.role == "admin":
             self._keep_pace("reports", report.node)
-        elif identity.name != report.node:
-            raise HTTPException(403, f"That is the token of {identity.name}, which can report only as itself.")
-        return _json(await self._intake.store(report, len(body)))
+        elif caller.name != report.node:
+            raise HTTPException(403, f"That is the token of {caller.name}, which can report only as itself.")
+        receipt = await self._intake.store(report, len(body))
+        return _json(msgspec.structs.replace(receipt, webhook=self._webhook.offer if self._webhook else ""))
 
     async def tell_story(self, request: Request) -> Response:
-        if (identity := self._admit(request, "viewer", "node")) and identity.role == "node":
-            self._keep_pace("stories", identity.name)
-        uid = request.query_params.get("uid")
+        if (caller := await self._admit(request, "viewer", "node", "user")).role in ("node", "user"):
+            self._keep_pace("stories", *caller)
+        uid = caller.name if caller.role == "user" else request.query_params.get("uid")
         job, owner = request.path_params["job"], None if uid is None else whole_number("uid", uid)
 
         def read() -> object:
@@ -166,33 +157,42 @@ class _Server:
         return _json(await anyio.to_thread.run_sync(read, limiter=self._readers))
 
     async def show(self, build: Callable[..., Page], request: Request) -> Response:
-        self._admit(request, "viewer")
+        await self._admit(request, "viewer")
         return await anyio.to_thread.run_sync(self._render, build, request, limiter=self._readers)
 
     def _render(self, build: Callable[..., Page], request: Request) -> Response:
-        query = dict(request.query_params)
+        query, is_api = dict(request.query_params), request.url.path.startswith(API)
         with self._database.reading() as connection:
-            selection = Selection(connection, query, time.time())
+            selection = Selection(connection, query, time.time(), is_whole="csv" in query or is_api)
             page = pages.labelled(build(selection, **request.path_params), selection)
             if "csv" in query:
                 name, text = exports.as_csv(page, query["csv"])
                 saving = {"Content-Disposition": f'attachment; filename="{name}.csv"'}
                 return Response(text, headers=_HEADERS | saving, media_type="text/csv")
-            if request.url.path.startswith(API) and "text" in query:
+            if is_api and "text" in query:
                 lines = exports.as_lines(page, selection.limit)
                 return Response("\n".join(lines), headers=_HEADERS, media_type="text/plain")
-            if request.url.path.startswith(API):
+            if is_api:
                 return _json(exports.as_plain_data(page, selection))
+            if page.redirect:
+                return RedirectResponse(page.redirect)
             return Response(html.render(page, selection), headers=_HEADERS, media_type="text/html")
-
-    async def find(self, request: Request) -> Response:
-        words = request.query_params.get("q", "").strip()
-        return RedirectResponse(f"/jobs/{quote(words)}" if jobs.is_job_id(words) else f"/nodes?node={quote(words)}")
 
     async def send_file(self, request: Request) -> Response:
         if (path := self._files.get(request.path_params["name"])) is None:
             raise HTTPException(404)
         return FileResponse(path, headers={"Cache-Control": "max-age=3600"})
+
+
+async def _body_of(request: Request) -> bytes:
+    """It is read once, though MUNGE's check and the report both need it."""
+    if not hasattr(request.state, "body"):
+        try:
+            request.state.body = bytes(await asyncio.wait_for(_read_body(request), _BODY_SECONDS))
+        except (asyncio.TimeoutError, ClientDisconnect):
+            raise HTTPException(408, f"A report must arrive within {_BODY_SECONDS:g} s.") from None
+    body: bytes = request.state.body
+    return body
 
 
 async def _read_body(request: Request) -> bytearray:

@@ -9,37 +9,51 @@ import ssl
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import uvicorn
 
 from slurmrecover.errors import SlurmRecoverError
+from slurmrecover.fleet.access import Access
 from slurmrecover.fleet.admission import Admission
-from slurmrecover.fleet.credentials import Credentials
-from slurmrecover.fleet.server import application, is_loopback
+from slurmrecover.fleet.server import Duties, application
 from slurmrecover.fleet.store.database import Database
-from slurmrecover.fleet.store.retention import Retention
-from slurmrecover.system.text import warn
+from slurmrecover.system import munge
+from slurmrecover.system.http import is_loopback
 
 _BACKLOG = 4096
 _SWITCH_SECONDS = 0.0002  # the database's thread waits that long for the interpreter after each of its many calls
 
 
-def serve(
-    location: str,
-    address: str,
-    port: int,
-    credentials: Path | None,
-    certificate: tuple[Path, Path | None] | None,
-    keep: Retention,
-    say: Callable[[str], None],
-) -> None:
-    if not (is_loopback(address) or credentials):
-        raise SlurmRecoverError(f"Anyone could read and write on {address}; give --credentials, or stay on loopback.")
-    known = Credentials(credentials, say) if credentials else None
+class Endpoint(NamedTuple):
+    address: str
+    port: int
+    certificate: tuple[Path, Path | None] | None = None  # with its key
+    allows_http: bool = False
+
+
+def _refuse_leaks(endpoint: Endpoint, access: Access) -> None:
+    if is_loopback(address := endpoint.address):
+        return
+    if access.is_local:
+        raise SlurmRecoverError(
+            f"Anyone could read and write on {address}; give --credentials or --munge, or stay on loopback."
+        )
+    if not (endpoint.certificate or endpoint.allows_http):
+        raise SlurmRecoverError(
+            f"Tokens would reach {address} in the clear; give --tls-name this host's name, or --tls-cert, "
+            "or on a network that you trust, --allow-http."
+        )
+
+
+def serve(location: str, endpoint: Endpoint, access: Access, duties: Duties, say: Callable[[str], None]) -> None:
+    _refuse_leaks(endpoint, access)
+    if access.has_munge:  # now, and not at each node's report
+        munge.decode(munge.encode(b"", access.munge_socket), access.munge_socket)
+    address, port, certificate, _ = endpoint
     chain, key = certificate or (None, None)
     config = uvicorn.Config(
-        application(database := Database(location), known, keep),
+        application(database := Database(location), access, duties),
         ssl_certfile=chain,
         ssl_keyfile=key,
         log_level="error",
@@ -62,8 +76,6 @@ def serve(
         raise SlurmRecoverError(f"Cannot listen on {address}:{port} ({cause}); choose another.") from None
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    if not (is_loopback(address) or certificate):
-        warn("without --tls-cert, tokens cross the network in the clear")
     host = f"[{address}]" if ":" in address else address
     say(f"Serving {database.name} on http{'s' * bool(certificate)}://{host}:{listener.getsockname()[1]}/")
     sys.setswitchinterval(_SWITCH_SECONDS)

@@ -1,5 +1,6 @@
 """What a daemon posts to a fleet's collector. Either may be the older one, so fields are only ever added."""
 
+import hashlib
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
@@ -12,6 +13,7 @@ from slurmrecover.core.model.job_history import Interruption
 
 VERSION = 1
 REPORTS, STORIES = "/api/v1/reports", "/api/v1/stories"
+MUNGE = "Munge"  # the scheme of its Authorization header
 MAX_BYTES = 1 << 20
 MAX_EVENTS, MAX_POINTS, MAX_GPUS = 500, 120, 64
 SECONDS_BETWEEN_REPORTS = 1.0  # in the long run
@@ -19,6 +21,11 @@ Number = Annotated[int, Meta(ge=0, lt=2**62)]
 Seconds = Annotated[float, Meta(ge=0, le=1e7)]
 Points = Annotated[float, Meta(ge=0, le=1e6)]
 _Gauges = Annotated[tuple[Annotated[int, Meta(ge=-(2**32), le=2**32)] | None, ...], Meta(max_length=MAX_GPUS)]
+
+
+def munge_payload(target: str, body: bytes) -> bytes:
+    """Binds a credential to one request's path, query and body. Slurm refuses a payload that is not its own hash."""
+    return b"slurmrecover-fleet " + hashlib.sha256(f"{target}\n".encode(errors="replace") + body).hexdigest().encode()
 
 
 class Place(Struct, frozen=True):
@@ -38,6 +45,7 @@ class Event(Struct, frozen=True, omit_defaults=True):
     facts: Facts = Facts()
     interruption: Interruption | None = None
     anomaly: Anomaly | None = field(default=None, name="sighting")
+    incident: Number | None = None
 
 
 class Point(Struct, frozen=True):
@@ -60,6 +68,8 @@ class Card(Struct, frozen=True):
     serial: str | None
     condition: str
     score: Points
+    slot: str | None = None
+    part_number: str | None = None
 
 
 class Repair(Struct, frozen=True):
@@ -73,6 +83,14 @@ class Run(Struct, frozen=True):
     job: Number
     name: str
     phase: str
+    at: Moment
+
+
+class Restart(Struct, frozen=True):
+    """A requeued job that has started on the node."""
+
+    job: Number
+    attempt: Number
     at: Moment
 
 
@@ -107,6 +125,14 @@ class Status(Struct, frozen=True, omit_defaults=True):
     findings: tuple[Finding, ...] = ()  # failures and advice
     cards: Annotated[tuple[Card, ...], Meta(max_length=MAX_GPUS)] = ()
     problems: tuple[str, ...] = ()
+    restarts: tuple[Restart, ...] = ()
+
+
+class Posted(Struct, frozen=True):
+    """How far the node's own webhook has had its events."""
+
+    webhook: str = ""  # its fingerprint
+    event: Number = 0
 
 
 class Receipt(Struct, frozen=True):
@@ -114,6 +140,7 @@ class Receipt(Struct, frozen=True):
 
     event: Place
     point: Place
+    webhook: str = ""  # the fingerprint of the one to which the collector posts the events that it takes
 
 
 NOTHING_YET = Receipt(Place(), Place())
@@ -132,3 +159,4 @@ class Report(Struct, frozen=True):
     points: Annotated[list[Point], Meta(max_length=MAX_POINTS)] = []
     has_more_events: bool = False
     version: Annotated[int, Meta(ge=1, le=VERSION)] = VERSION
+    posted: Posted = Posted()

@@ -2,6 +2,7 @@
 
 import contextlib
 from typing import TypeVar
+from urllib.parse import urlencode
 
 import msgspec
 
@@ -28,9 +29,9 @@ def history(settings: schema.Fleet, job: str, owner: int | None) -> wire.History
     return _call(settings, f"{fleet_wire.STORIES}/{job}" + f"?uid={owner}" * (owner is not None), None, wire.History)
 
 
-def now(settings: schema.Fleet, rows: int | None) -> str:
-    """For the terminal, or without `rows` as JSON."""
-    return _fetch(settings, "/api/v1/now" + f"?text&rows={rows}" * bool(rows), None).decode(errors="replace")
+def page(settings: schema.Fleet, name: str, query: dict[str, str]) -> str:
+    """As JSON, or with `text` in the query, for the terminal."""
+    return _fetch(settings, f"/api/v1/{name}" + f"?{urlencode(query)}" * bool(query), None).decode(errors="replace")
 
 
 def _call(settings: schema.Fleet, path: str, body: bytes | None, reply: type[_Reply]) -> _Reply:
@@ -40,8 +41,22 @@ def _call(settings: schema.Fleet, path: str, body: bytes | None, reply: type[_Re
         raise SlurmRecoverError(f"it answered, {_STRANGER}") from None
 
 
+def _authorization(settings: schema.Fleet, path: str, body: bytes) -> str | None:
+    if not settings.munge:
+        return web.bearer(settings.token_file)
+    from slurmrecover.system import munge  # only a daemon that uses it loads ctypes
+
+    return f"{fleet_wire.MUNGE} {munge.encode(fleet_wire.munge_payload(path, body), settings.munge_socket)}"
+
+
 def _fetch(settings: schema.Fleet, path: str, body: bytes | None) -> bytes:
-    status, text = web.request((settings.url or "").rstrip("/") + path, body, settings.token_file, settings.ca_file)
+    url = (settings.url or "").rstrip("/") + path
+    if (settings.munge or settings.token_file) and web.is_in_the_clear(url) and not settings.allow_http:
+        raise SlurmRecoverError(
+            "its URL is http://, so the token would cross the network in the clear; "
+            "use https://, or on a network that you trust, set fleet.allow_http (for a command, --allow-http)."
+        )
+    status, text = web.request(url, body, _authorization(settings, path, body or b""), settings.ca_file)
     if status == 200:
         return text
     with contextlib.suppress(ValueError, RecursionError):

@@ -17,20 +17,20 @@ SETTINGS = {
 }
 
 
-def _command(database: Path, port: int) -> list[str]:
-    return [sys.executable, "-m", "slurmrecover", "fleet", "serve", f"--db={database}", f"--port={port}"]
+def _command(database: Path, port: int, *options: str) -> list[str]:
+    return [sys.executable, "-m", "slurmrecover", "fleet", "serve", f"--db={database}", f"--port={port}", *options]
 
 
-def start_collector(sandbox: Sandbox, database: Path) -> int:
+def start_collector(sandbox: Sandbox, database: Path, *options: str) -> int:
     """Returns its process id in the sandbox, with which it ends."""
-    serve = shlex.join(_command(database, _PORT))
+    serve = shlex.join(_command(database, _PORT, "--slurm-interval=2", *options))
     return int(sandbox.output("sh", "-c", f"setsid {serve} >>log/collector.out 2>&1 & echo $!"))
 
 
 @contextlib.contextmanager
 def shown(database: Path, port: int) -> Iterator[str]:
-    """Yields the URL."""
-    with subprocess.Popen(_command(database, port), stderr=subprocess.PIPE, text=True) as server:
+    """Yields the URL. It must not ask this machine's own Slurm."""
+    with subprocess.Popen(_command(database, port, "--slurm-interval=0"), stderr=subprocess.PIPE, text=True) as server:
         try:
             said = server.stderr.readline().strip() if server.stderr else ""
             if not said.startswith("Serving "):

@@ -1,5 +1,6 @@
 """One HTTP request. No error names the URL, which is often a secret, since users can read `status`."""
 
+import ipaddress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -11,7 +12,7 @@ _MAX_REPLY = 8 << 20
 
 
 def request(
-    url: str, body: bytes | None, token_file: str | None, ca_file: str | None = None, by_proxy: bool = False
+    url: str, body: bytes | None, authorization: str | None, ca_file: str | None = None, by_proxy: bool = False
 ) -> tuple[int, bytes]:
     """The reply's status and body. The libraries take several MB, so only a daemon that posts loads them."""
     import http.client
@@ -20,7 +21,7 @@ def request(
     import urllib.request
 
     headers = {"Content-Type": "application/json", "User-Agent": "slurmrecover"}
-    headers |= {"Authorization": f"Bearer {read_secret(token_file)}"} if token_file else {}
+    headers |= {"Authorization": authorization} if authorization else {}
     # Without a handler for redirects, which would turn a POST into a GET and pass the token on.
     opener = urllib.request.OpenerDirector()
     opener.add_handler(urllib.request.ProxyHandler(None if by_proxy else {}))
@@ -42,6 +43,26 @@ def request(
         if isinstance(cause, ssl.SSLCertVerificationError):
             raise SlurmRecoverError(f"its certificate is not trusted ({cause.verify_message.rstrip('.')}).") from None
         raise SlurmRecoverError(f"{getattr(cause, 'strerror', None) or type(cause).__name__}.") from None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def is_in_the_clear(url: str) -> bool:
+    """Whether others on the network could read a request to it."""
+    try:
+        parts = urlsplit(url)
+    except ValueError:  # which the request will name
+        return False
+    return parts.scheme == "http" and not is_loopback(parts.hostname or "")
+
+
+def bearer(token_file: str | None) -> str | None:
+    return f"Bearer {read_secret(token_file)}" if token_file else None
 
 
 def read_secret(path: str) -> str:

@@ -1,24 +1,18 @@
 """The collector's limits, credentials and formats, over HTTP."""
 
-import base64
 import csv
 import io
 import json
 import re
 import socket
-import subprocess
 import time
 
 import msgspec
 import pytest
 import tools
 from collector import Collector, fault, point, report, restart
-from msgspec.structs import replace
 
-from slurmrecover.config import schema
-from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.fleet import pages
-from slurmrecover.protocol import fleet_client
 from slurmrecover.protocol.fleet import MAX_BYTES, REPORTS
 
 GOOD = msgspec.to_builtins(report())
@@ -102,46 +96,6 @@ def test_names_stay_text_in_pages_csv_and_the_terminal(collector, run_cli):
 def test_a_wrong_url_says_what_is_wrong(collector, path, status, words):
     found, text = collector.ask(path)
     assert found == status and words in text
-
-
-def test_without_credentials_it_stays_on_loopback(collector, run_cli, tmp_path):
-    refused = run_cli("fleet", "serve", "--db", tmp_path / "db", "--address", "192.0.2.1")
-
-    assert refused.returncode == 1 and "give --credentials" in refused.stderr
-    assert collector.ask("/", Host="elsewhere.example")[0] == 403
-
-
-def test_nodes_write_only_as_themselves_and_viewers_only_read(run_cli, tmp_path):
-    def issue(*options):
-        return run_cli("fleet", "token", "--credentials", tmp_path / "credentials", *options, check=True).stdout.strip()
-
-    issue("--node", "n[1-2]", "-o", tmp_path)
-    first, viewer = (tmp_path / "n1.token").read_text().strip(), issue("--viewer", "ops")
-    assert (tmp_path / "n1.token").stat().st_mode & 0o077 == 0 and first not in (tmp_path / "credentials").read_text()
-
-    with Collector(tmp_path / "db", "--credentials", tmp_path / "credentials") as collector:
-        posts = [("n1", first), ("n2", first), ("ops", viewer), ("n1", None), ("n1", "guess")]
-        assert [collector.post(report(node), token)[0] for node, token in posts] == [200, 403, 403, 401, 401]
-        for path in ("/", "/api/v1/nodes", "/nodes?csv=nodes"):
-            assert [collector.ask(path, token=token)[0] for token in (viewer, first, None)] == [200, 403, 401]
-        assert (
-            collector.ask("/", Authorization=f"Basic {base64.b64encode(f'ops:{viewer}'.encode()).decode()}")[0] == 200
-        )
-        assert [each["node"] for each in collector.json("/nodes", viewer)["tables"]["nodes"]] == ["n1"]
-        second = issue("--node", "n1")
-        assert [collector.post(report(), token)[0] for token in (first, second)] == [401, 200]
-
-
-def test_with_tls_a_node_trusts_only_the_authority_that_it_is_given(tmp_path):
-    certificate, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    made = "req -x509 -newkey rsa:2048 -nodes -subj /CN=collector -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(["openssl", *made.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
-
-    with Collector(tmp_path / "db", "--tls-cert", certificate, "--tls-key", key) as collector:
-        settings = schema.Fleet(collector.url, ca_file=str(certificate))
-        assert fleet_client.post(settings, report(events=[fault(5, 1.0)])).event.id == 5
-        with pytest.raises(SlurmRecoverError, match="certificate is not trusted"):
-            fleet_client.post(replace(settings, ca_file=None), report())
 
 
 def test_systemd_finds_the_collectors_unit_sound_and_hardened(run_cli, tmp_path):

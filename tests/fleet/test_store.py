@@ -4,7 +4,7 @@ import pytest
 import sqlalchemy as sql
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from collector import DAY, H100, HOUR, NOW, fault, page, point, report, restart, store
+from collector import DAY, H100, HOUR, NOW, fault, needs_person, page, point, report, restart, store
 from msgspec.structs import replace
 
 from slurmrecover.core.facts import Facts
@@ -15,7 +15,7 @@ from slurmrecover.fleet import generated, pages
 from slurmrecover.fleet.pages import jobs
 from slurmrecover.fleet.store import retention, schema
 from slurmrecover.fleet.store.database import Database
-from slurmrecover.protocol.fleet import Budget, Event, Place, Receipt, Repair, Run
+from slurmrecover.protocol.fleet import Budget, Event, Place, Receipt, Run
 
 REQUEUE = {"drain": 1.0, "requeue": 2.0, "flush": 33.0}
 
@@ -133,10 +133,9 @@ def test_the_time_to_the_first_step_counts_whichever_node_reports_first(database
 
 def test_now_shows_who_is_out_or_silent_and_what_is_left_of_the_budget(database):
     broken = fault(1, NOW - HOUR, is_out=True)
-    repair = Repair(replace(broken.facts.fault, phase="kept-out", verdict="replace it"), needs_person=True)
     busy = {"runs": (Run(7, "train", "flushing", NOW),), "budgets": (Budget("resets", "GPU 0", 3, 3),)}
     store(database, report("quiet", at=NOW - 200), now=NOW - 200)
-    store(database, report("n1", [broken], is_out=True, repairs=(repair,), **busy), report("n2", at=NOW + DAY))
+    store(database, report("n1", [broken], **needs_person(broken), **busy), report("n2", at=NOW + DAY))
 
     figures, tables = page(database, "/")
 

@@ -8,6 +8,7 @@ import venv
 from pathlib import Path
 
 import pytest
+from fleet.conftest import location, new_postgres_database  # noqa: F401
 from slurm.conftest import make_cluster  # noqa: F401
 
 LAST_RELEASE = "cb2bb02"

@@ -1,14 +1,19 @@
 """A job and its node may be of different releases, since containers pin old libraries and sites upgrade late."""
 
+import contextlib
 import json
 import re
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
 from cluster import wait_for
+from collector import page
 
+from slurmrecover.fleet.store.database import Database
+from slurmrecover.sandbox import dashboard
 from slurmrecover.system.resources import bundled
 
 COUNTER = Path(__file__).with_name("counter.py")
@@ -84,3 +89,21 @@ def test_the_new_library_is_flushed_by_an_old_keeper(make_cluster, release, is_u
     entry = fault_and_resume(cluster, job)
 
     assert entry["saved_step"] == entry["resumed_step"]
+
+
+@pytest.mark.slow
+def test_an_old_daemon_reports_to_the_new_collector(make_cluster, release, tmp_path):
+    def latest():
+        return [
+            (each["job"], each["user"], each["result"]) for each in page(database, "/", now=time.time())[1]["faults"]
+        ]
+
+    cluster = make_cluster(nodes=2, **dashboard.SETTINGS)
+    swap_daemon(cluster, sys.executable, release.python, keeps_journal=False)
+    with contextlib.closing(Database(str(tmp_path / "db"))) as database:
+        dashboard.start_collector(cluster, tmp_path / "db")
+        job = cluster.start()
+
+        cluster.break_gpu("contained-ecc")
+
+        wait_for(lambda: latest() == [(int(job), f"uid {cluster.field(job, 'UserID')}", "restarted")])

@@ -19,7 +19,9 @@ from slurmrecover.core.recovery.machine import story
 from slurmrecover.daemon.journal import Cursor, Journal
 from slurmrecover.fleet import exports, pages
 from slurmrecover.fleet.credentials import Credentials
+from slurmrecover.fleet.importing import past
 from slurmrecover.fleet.selection import Selection
+from slurmrecover.fleet.store import imports
 from slurmrecover.fleet.store.database import Database
 
 MOMENTS = (
@@ -112,23 +114,35 @@ def test_a_jobs_history_and_anomalies(release, tmp_path):
     assert plain(read_anomalies(old["comment"])) == old["sightings"]
 
 
-def test_a_fleet_database_shows_the_same_figures(release, tmp_path):
-    def figures(value):
-        """Without the prose around them, which may be reworded."""
-        if isinstance(value, dict):  # the last release has neither of these
-            assert value.pop("steps_redone", None) is None and value.pop("timed_until", None) != "until its first step"
-        if isinstance(value, dict | list):
-            return [each for item in (value.values() if isinstance(value, dict) else value) for each in figures(item)]
-        return [value] if not isinstance(value, str) or " " not in value else []
+def is_kept(old, new):
+    """All that was there, but for the prose, which may be reworded."""
+    if isinstance(old, dict):
+        return all(is_kept(value, new[key]) for key, value in old.items() if key != "notices")
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(is_kept, old, new))
+    return old == new or (isinstance(old, str) and " " in old)
 
-    old = release.write("fleet", tmp_path)
-    database = Database(str(tmp_path / "fleet.sqlite"), must_exist=True)
 
-    with database.reading() as connection:
-        for route, page in old["pages"].items():
+@pytest.mark.parametrize("location", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)], indirect=True)
+def test_a_fleet_database_shows_the_same_figures_and_its_imports_can_be_undone(release, location, tmp_path):
+    def shown(route):
+        with database.reading() as connection:
             selection = Selection(connection, {"range": "all"}, old["now"])
-            assert figures(plain(exports.as_plain_data(pages.ROUTES[route](selection), selection))) == figures(page)
+            return plain(exports.as_plain_data(pages.ROUTES[route](selection), selection))
+
+    (tmp_path / "location").write_text(location)
+    old = release.write("fleet", tmp_path)
+    database = Database(location, must_exist=True)
+
+    assert [route for route, page in old["pages"].items() if not is_kept(page, shown(route))] == []
     assert "Xid 48" in json.dumps(old["pages"]) and len(old["pages"]) == 8
+    listed = [(each["faults"], each["model"], each["fleet_size"]) for each in past.listed(database)]
+    assert listed == [(2, "V100", 10), (1, "", None)]
+    with database.writing() as connection:
+        imports.undo(connection, 2)
+    assert shown("/trends")["figures"]["faults"] == old["pages"]["/trends"]["figures"]["faults"] - 1
+    for route, key in (("/trends", "rate"), ("/impact", "out_gpu_hours")):
+        assert shown(route)["figures"][key] == pytest.approx(old["pages"][route]["figures"][key])
     database.close()
 
 

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from slurmrecover.config import schema
 from slurmrecover.core import facts
-from slurmrecover.core.facts import FaultFacts
+from slurmrecover.core.facts import Board, FaultFacts, RunFacts
 from slurmrecover.core.health import golden
 from slurmrecover.core.health.report import Report
+from slurmrecover.core.model.readings import Reading
 from slurmrecover.core.model.samples import Sample
 from slurmrecover.core.model.state import NodeState, RepairPhase
 from slurmrecover.core.repair import escalation
@@ -20,10 +21,23 @@ from slurmrecover.core.repair import machine as repair
 from slurmrecover.daemon.journal import Journal, unpack_sample
 from slurmrecover.protocol import daemon as wire
 from slurmrecover.protocol import fleet as fleet_wire
-from slurmrecover.protocol.fleet import MAX_GPUS, Budget, Card, Event, Inventory, Place, Point, Repair, Run, Status
+from slurmrecover.protocol.fleet import (
+    MAX_GPUS,
+    Budget,
+    Card,
+    Event,
+    Inventory,
+    Place,
+    Point,
+    Repair,
+    Restart,
+    Run,
+    Status,
+)
 from slurmrecover.system.text import printable
 
 _BYTES_OF_EVENTS = fleet_wire.MAX_BYTES // 4  # the rest is for the samples and the status
+_EVENT = "kind, text, job, uid, incident, story, facts"
 
 
 class Outbox:
@@ -34,13 +48,22 @@ class Outbox:
 
     def events(self, place: Place) -> tuple[list[Event], bool]:
         """With whether more follow."""
-        rows = self._after(place, "events", "kind, text, job, uid, story, facts", fleet_wire.MAX_EVENTS + 1)
+        rows = self._after(place, "events", _EVENT, fleet_wire.MAX_EVENTS + 1)
         events, size = list[Event](), 0
         for event in map(_event, rows[: fleet_wire.MAX_EVENTS]):
             if (size := size + len(msgspec.json.encode(event))) > _BYTES_OF_EVENTS and events:
                 break
             events.append(event)
         return events, len(events) < len(rows)
+
+    def since(self, number: int, limit: int) -> list[Event]:
+        query = f"SELECT id, at, {_EVENT} FROM events WHERE id > :id ORDER BY id LIMIT :limit"
+        return [_event(row) for row in self._journal.read(query, {"id": number, "limit": limit})]
+
+    def run_of(self, job: int) -> RunFacts | None:
+        """As its last recovery here had it."""
+        query = f"SELECT id, at, {_EVENT} FROM events WHERE job = :job ORDER BY id DESC LIMIT 100"
+        return next(filter(None, (_event(row).facts.run for row in self._journal.read(query, {"job": job}))), None)
 
     def points(self, place: Place) -> list[Point]:
         return [_point(*row) for row in self._after(place, "samples", "seconds, score, json", fleet_wire.MAX_POINTS)]
@@ -65,11 +88,11 @@ class Outbox:
 
 def _event(row: Any) -> Event:
     """One that the collector would refuse goes without its details, so that it cannot hold up the rest."""
-    number, at, kind, text, job, uid, story, facts = row
+    number, at, kind, text, job, uid, incident, story, facts = row
     plain = Event(number, at, str(kind), printable(str(text)))
     with contextlib.suppress(ValueError, TypeError):
         details = {"sighting" if kind == "sighting" else "interruption": story or "null", "facts": facts or "{}"}
-        whole = msgspec.to_builtins(plain) | {"job": job, "uid": uid}
+        whole = msgspec.to_builtins(plain) | {"job": job, "uid": uid, "incident": incident}
         encoded = msgspec.json.encode(whole | {name: msgspec.Raw(each) for name, each in details.items()})
         if len(encoded) <= _BYTES_OF_EVENTS:
             return msgspec.json.decode(encoded, type=Event)
@@ -103,16 +126,23 @@ def inventory(sample: Sample, settings: schema.Fleet) -> Inventory:
 def status(state: NodeState, shown: wire.Status, health: Report, budgets: schema.Budgets) -> Status:
     conditions = {each.gpu.pci: each.condition for each in shown.gpus}
     scores = {each.uuid: each.score for each in health.gpus}
+    slots = {gpu.pci: gpu.slot for gpu in state.gpus}
     cards = [
         Card(
-            gpu.name,
-            gpu.pci,
-            gpu.uuid,
-            gpu.reading.serial if gpu.reading else None,
+            *names,
+            reading.serial,
             conditions.get(gpu.pci, ""),
             scores[gpu.uuid],
+            slots.get(gpu.pci),
+            reading.part_number,
         )
         for gpu in health.sample.gpus[:MAX_GPUS]
+        for names, reading in [((gpu.name, gpu.pci, gpu.uuid), gpu.reading or Reading())]
+    ]
+    restarts = [
+        Restart(job.id, job.attempt, state.epoch + job.prolog_at)
+        for job in state.jobs.values()
+        if job.attempt and job.is_first_node and job.prolog_at
     ]
     runs = [
         Run(each.record.id, each.record.name, each.phase.value, each.cause.wall) for each in state.recoveries.values()
@@ -135,6 +165,7 @@ def status(state: NodeState, shown: wire.Status, health: Report, budgets: schema
         findings=tuple(each for each in health.findings if each.level in ("failure", "advice"))[:_MAX_LISTED],
         cards=tuple(cards),
         problems=(*shown.problems, *(f"{each.name}: {each.detail}" for each in shown.sources if not each.watching)),
+        restarts=tuple(restarts[:_MAX_LISTED]),
     )
 
 
@@ -147,5 +178,6 @@ def _repairs(state: NodeState) -> list[Repair]:
     for pci, fault in state.put_off.items():
         if all(each.pci != pci for each in incidents):
             words = (fault.kind, fault.label, fault.diagnosis.explanation, fault.place(state.gpus))
-            found.append(Repair(FaultFacts(0, fault.wall, *words, "reset-when-idle")))
+            board = Board(pci, next((gpu.uuid for gpu in state.gpus if gpu.pci == pci), ""))
+            found.append(Repair(FaultFacts(0, fault.wall, *words, "reset-when-idle", board=board)))
     return found

@@ -26,7 +26,7 @@ class Outlets:
         self._settings, self._executor, self._journal = settings, executor, executor.journal
         self._sources, self._health, self._manager = sources, health, manager
         self._webhook = Webhook(executor, self._problems)
-        self.publisher = Publisher(executor, health, self.status, self._problems)
+        self.publisher = Publisher(executor, health, self._webhook, self.status, self._problems)
         self._exporters = None
         if settings.now.metrics.textfile or settings.now.metrics.port:
             from slurmrecover.daemon.export.metrics import Metrics  # its library takes several MB

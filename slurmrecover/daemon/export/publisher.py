@@ -7,10 +7,13 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from slurmrecover.config import schema
 from slurmrecover.daemon.executor import Executor
 from slurmrecover.daemon.export import fleet_report
 from slurmrecover.daemon.export.fleet_report import Outbox
+from slurmrecover.daemon.export.webhook import Webhook
 from slurmrecover.daemon.sources.health import Health
 from slurmrecover.daemon.waiting import backoff, now
 from slurmrecover.errors import SlurmRecoverError
@@ -26,10 +29,15 @@ _QUESTIONS_AT_ONCE = 4
 
 class Publisher:
     def __init__(
-        self, executor: Executor, health: Health, status: Callable[[], wire.Status], problems: dict[str, str]
+        self,
+        executor: Executor,
+        health: Health,
+        webhook: Webhook,
+        status: Callable[[], wire.Status],
+        problems: dict[str, str],
     ) -> None:
         self._settings, self._executor, self._health = executor.settings, executor, health
-        self._status, self._problems = status, problems
+        self._webhook, self._status, self._problems = webhook, status, problems
         self._outbox = Outbox(executor.journal)
         self._receipt: Receipt | None = None
         self._questions = asyncio.Semaphore(_QUESTIONS_AT_ONCE)
@@ -38,6 +46,7 @@ class Publisher:
         while True:
             settings, self._receipt = self._settings.now.fleet, None
             self._problems.pop("fleet", None)
+            self._webhook.hear_collector(None, None)
             if settings.url:
                 await self._publish(settings)
             else:
@@ -58,6 +67,7 @@ class Publisher:
                 self._problems.pop("fleet", None)
             except SlurmRecoverError as error:
                 failures += 1
+                self._webhook.hear_collector(None, None)
                 pause = backoff(first_pause, failures, min(_MAX_PAUSE, 5 * settings.interval))
                 self._problems["fleet"] = f"The fleet's collector takes no reports, and is tried again: {error}"
 
@@ -87,7 +97,9 @@ class Publisher:
         status = fleet_report.status(state, shown, health, self._settings.now.budgets)
         inventory = fleet_report.inventory(health.sample, settings)
         report = Report(state.node, time.time(), settings.interval, inventory, status, after, events, points, has_more)
+        report = replace(report, posted=self._webhook.posted())
         self._receipt = await on_own_thread(partial(fleet_client.post, settings, report))
+        self._webhook.hear_collector(after, self._receipt)
         sent = [(rows[-1].id, rows[-1].at) for rows in (events, points) if rows]
         places = [(each.id, each.at) for each in (self._receipt.event, self._receipt.point)]
         return after is None or len(points) == fleet_wire.MAX_POINTS or not set(sent) <= set(places)

@@ -1,35 +1,62 @@
-"""Posts the journal's incidents to a URL, each event at least once and in order."""
+"""Posts the journal's incidents to a URL, each event at least once and in order.
+
+While a collector posts to the same URL, the events that it takes are left to it, so that all nodes share a message.
+"""
 
 import asyncio
-import html
+import contextlib
 from functools import partial
 
-import msgspec
-
 from slurmrecover.config import schema
+from slurmrecover.core import facts
 from slurmrecover.core.model.actions import Note
 from slurmrecover.core.model.state import RepairPhase
 from slurmrecover.daemon.executor import Executor
+from slurmrecover.daemon.export import messages
+from slurmrecover.daemon.export.fleet_report import Outbox
+from slurmrecover.daemon.export.messages import Entry
 from slurmrecover.daemon.waiting import backoff
 from slurmrecover.errors import SlurmRecoverError
-from slurmrecover.protocol import daemon as wire
-from slurmrecover.system import http as web
+from slurmrecover.protocol.fleet import Posted, Receipt
 from slurmrecover.system.event_loop import on_own_thread
 
 _BATCH = 100
 _MAX_PAUSE = 300.0
-_NEVER_ACCEPTED = (400, 413, 422)
-
-
-class _RefusedError(SlurmRecoverError):
-    """Of this message, however often it is sent."""
+_MAX_QUESTIONS = 8  # to Slurm, for one message
 
 
 class Webhook:
     def __init__(self, executor: Executor, problems: dict[str, str]) -> None:
-        self._settings, self._journal = executor.settings, executor.journal
+        self._settings, self._journal, self._outbox = executor.settings, executor.journal, Outbox(executor.journal)
         self._executor, self._problems = executor, problems
+        self._is_left_to_collector = False
         self._has_news()
+
+    def posted(self) -> Posted:
+        """For the collector, which need not post these events again."""
+        with contextlib.suppress(SlurmRecoverError):
+            if self._place_cursor():
+                url = messages.url_of(self._settings.now.webhook)
+                return Posted(messages.fingerprint(url), self._executor.cursor.posted or 0)
+        return Posted()
+
+    def hear_collector(self, before: Receipt | None, receipt: Receipt | None) -> None:
+        """`receipt` is None if it takes no reports. What it had taken before it began to post remains ours to post."""
+        cursor, own = self._executor.cursor, self.posted()
+        was_left = self._is_left_to_collector
+        self._is_left_to_collector = False
+        if receipt and own.webhook and receipt.webhook == own.webhook:
+            self._is_left_to_collector = (before or receipt).event.id <= own.event
+            if self._is_left_to_collector and own.event < receipt.event.id <= self._last_event():
+                cursor.posted = receipt.event.id
+                self._executor.save()
+        if was_left and not self._is_left_to_collector:
+            self._executor.changed.notify()
+
+    def _last_event(self) -> int:
+        with contextlib.suppress(SlurmRecoverError):  # the next write replaces a damaged journal
+            return self._journal.last_event()
+        return 0
 
     def _place_cursor(self) -> bool:
         """A webhook hears of what happens from the moment that it is configured."""
@@ -44,13 +71,13 @@ class Webhook:
     def _has_news(self) -> bool:
         try:
             return self._place_cursor() and self._journal.last_event() != self._executor.cursor.posted
-        except SlurmRecoverError:  # the next write replaces a damaged journal
+        except SlurmRecoverError:
             return False
 
     async def run(self) -> None:
         failures = 0
         while True:
-            if not self._has_news():
+            if not self._has_news() or self._is_left_to_collector:
                 await self._executor.changed.wait(None)
                 continue
             # The wait also gathers one recovery's events into one message.
@@ -66,34 +93,31 @@ class Webhook:
 
     async def _post_what_is_new(self) -> None:
         cursor, settings, node = self._executor.cursor, self._settings.now.webhook, self._executor.state.node
-        while settings.is_on and cursor.posted is not None and (events := self._journal.since(cursor.posted, _BATCH)):
-            if chosen := [event for event in events if self._is_wanted(event, settings)]:
+        while not self._is_left_to_collector and settings.is_on and cursor.posted is not None:
+            if not (entries := [messages.entry_of(node, each) for each in self._outbox.since(cursor.posted, _BATCH)]):
+                return
+            if chosen := [each for each in entries if self._is_wanted(each, settings)]:
                 try:
-                    await on_own_thread(partial(_post, settings, _message(node, chosen)))
-                except _RefusedError as error:
+                    await on_own_thread(partial(messages.post, settings, await self._with_jobs(chosen)))
+                except messages.RefusedError as error:
                     self._executor.dispatch(
                         Note("daemon.webhook-refused", f"{len(chosen)} events were not posted: {error}")
                     )
-            cursor.posted = events[-1].id
+            cursor.posted = max(entries[-1].id, cursor.posted or 0)
             self._executor.save()
 
-    def _is_wanted(self, event: wire.JournalEvent, settings: schema.Webhook) -> bool:
-        if event.kind == "alert" or settings.send == "alerts":
-            return event.kind == "alert"
-        if event.kind == "fault":  # most call for nothing, such as users' own bugs
-            incident = self._executor.state.incident_by_id(event.incident or 0)
-            return bool(incident and incident.phase is not RepairPhase.CLOSED) or self._journal.was_acted_on(event)
-        return event.kind in ("node", "job", "source")
+    def _is_wanted(self, entry: Entry, settings: schema.Webhook) -> bool:
+        incident = self._executor.state.incident_by_id(entry.incident or 0)
+        is_open = bool(incident and incident.phase is not RepairPhase.CLOSED)
+        return messages.is_wanted(
+            entry, settings, entry.kind == "fault" and (is_open or self._journal.was_acted_on(entry))
+        )
 
-
-def _message(node: str, events: list[wire.JournalEvent]) -> bytes:
-    # Chat services take "text" for markup, and it can quote a process's name.
-    text = "\n".join(html.escape(f"{node}: {event.text}", quote=False) for event in events)
-    return msgspec.json.encode({"version": 1, "node": node, "text": text, "events": events})
-
-
-def _post(settings: schema.Webhook, body: bytes) -> None:
-    url = web.read_secret(settings.url_file) if settings.url_file else settings.url or ""
-    status, _ = web.request(url, body, settings.token_file, by_proxy=True)
-    if not 200 <= status < 300:
-        raise (_RefusedError if status in _NEVER_ACCEPTED else SlurmRecoverError)(f"the server answered {status}.")
+    async def _with_jobs(self, entries: list[Entry]) -> list[Entry]:
+        """Only a recovery's events name their job's owner. Slurm is asked about a job that has had none here."""
+        runs = {each.job: self._outbox.run_of(each.job) for each in entries if each.job and each.job_name is None}
+        with contextlib.suppress(SlurmRecoverError):
+            for job in [job for job, run in runs.items() if run is None][:_MAX_QUESTIONS]:
+                record = await self._executor.slurm.job(job)
+                runs[job] = facts.of_job(record) if record else None
+        return [messages.with_job(each, runs.get(each.job or 0)) for each in entries]

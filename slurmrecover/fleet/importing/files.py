@@ -7,7 +7,8 @@ from pathlib import Path
 from slurmrecover.admin.scan.files import list_files
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.fleet.importing import logs, sheet, trace
-from slurmrecover.fleet.importing.past import Options, PastFault
+from slurmrecover.fleet.importing.past import Options
+from slurmrecover.fleet.store.imports import PastFault
 from slurmrecover.system.text import decode
 
 _HEAD = 1 << 16
@@ -23,7 +24,7 @@ def read(names: Sequence[str], options: Options, warn: Callable[[str], None]) ->
         if head.lstrip().startswith(("[", "{")) and '"node_id"' in head:
             past += trace.read(name, _text(name), options)
         elif delimiter := sheet.delimiter_of(head):
-            past += sheet.read(name, _text(name), delimiter, options)
+            past += sheet.read(name, _text(name), delimiter, options, warn)
         else:
             log_names.append(name)
     return past + (logs.read(log_names, options, warn) if log_names else [])

@@ -16,7 +16,8 @@ from slurmrecover.config import loader, schema
 from slurmrecover.core import facts
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.fleet.importing import dates
-from slurmrecover.fleet.importing.past import Options, PastFault
+from slurmrecover.fleet.importing.past import Options
+from slurmrecover.fleet.store.imports import PastFault
 from slurmrecover.fleet.store.schema import DAY
 from slurmrecover.system.text import printable
 

@@ -1,103 +1,146 @@
-"""Stores past faults. One that is known already is left alone, so a file can be imported again."""
+"""Stores past faults as one import, in place of an earlier one that they correct."""
 
-from collections import defaultdict
+import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import tzinfo
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sql
+from msgspec.structs import replace
 
-from slurmrecover.core.facts import FaultFacts
 from slurmrecover.errors import SlurmRecoverError
-from slurmrecover.fleet.selection import GROUPS
-from slurmrecover.fleet.store import schema
-from slurmrecover.fleet.store.database import Database, Row, claim_nodes, put
-from slurmrecover.fleet.store.ingest import fault_row
+from slurmrecover.fleet.store import imports, names, schema
+from slurmrecover.fleet.store.database import Database, Row
+from slurmrecover.fleet.store.imports import LABELS, PastFault
+from slurmrecover.fleet.store.rows import as_json
 from slurmrecover.fleet.store.schema import DAY
-from slurmrecover.system.text import counted
+from slurmrecover.system.text import counted, printable
+
+_USUAL_GPUS = 8
 
 
 class Options(NamedTuple):
-    labels: dict[str, str]  # of GROUPS, for nodes whose file gives none
-    gpus: int = 8
+    labels: dict[str, str]  # for nodes whose file gives none
+    gpus: int | None = None
     fleet_size: int | None = None
     node: str | None = None
     start: float | None = None
     day_first: bool | None = None
     zone: tzinfo | None = None  # None is this machine's
+    replaces: tuple[int, ...] | None = None  # None for the imports that it is found to correct
 
 
-class PastFault(NamedTuple):
-    node: str
-    key: str
-    fault: FaultFacts
-    ended: float | None = None
-    labels: dict[str, str] = {}  # noqa: RUF012
-
-
-def store(database: Database, past: Sequence[PastFault], options: Options) -> Iterator[str]:
+def store(database: Database, past: Sequence[PastFault], files: str, options: Options) -> Iterator[str]:
     """All or nothing. It yields what there is to say."""
-    names = {each.node for each in past}
-    if options.fleet_size is not None and options.fleet_size < len(names):
-        raise SlurmRecoverError(f"The files name {len(names):,} nodes; give --fleet-size all that they cover.")
+    if not past:
+        yield "Imported 0 faults."
+        return
     with database.writing() as connection:
-        nodes = claim_nodes(connection, names, schema.IMPORTED)
-        for each in past:
-            node = nodes[each.node]
-            if node["source"] == schema.IMPORTED:
-                node.update(options.labels | each.labels, gpus=options.gpus)
-        put(connection, schema.nodes, nodes.values())
-        times = {
-            (node, key): at for node, key, at in connection.execute(sql.select(*schema.faults.c["node", "key", "at"]))
-        }
-        earlier = [each for each in past if each.fault.at < (nodes[each.node]["first_at"] or float("inf"))]
-        rows = {
-            (row["node"], row["key"]): (row, each)
-            for each in earlier
-            for row in [
-                fault_row(nodes[each.node]["id"], each.key, each.fault, each.fault.at, bool(options.fleet_size))
-            ]
-        }
-        new = [found for key, found in rows.items() if key not in times]
-        put(connection, schema.faults, (row for row, _ in new))
-        _add_outages(connection, [(row["node"], row["at"], each.ended) for row, each in new if each.ended])
-        if options.fleet_size and rows:
-            rated: list[Row] = [row | {"at": times.get(key, row["at"])} for key, (row, _) in rows.items()]
-            put(connection, schema.faults, rated)
-            put(connection, schema.imported_days, _days([row["at"] for row in rated], list(nodes.values()), options))
-    yield f"Imported {counted(len(new), 'fault')} on {counted(len({row['node'] for row, _ in new}), 'node')}."
-    if known := len(earlier) - len(new):
-        yield f"{known:,} were known already, or stand twice."
-    if later := len(past) - len(earlier):
-        yield f"{later:,} were left out, since their nodes' daemons have told of that time."
-    if past and not options.fleet_size:
+        earlier = imports.in_force(connection)
+        replaced = _replaced(earlier, past, files, options.replaces)
+        row = _row(past, files, _with_inherited(options, replaced[-1]) if replaced else options)
+        before = _count(connection, schema.faults.c.import_id.not_in([each.id for each in replaced]))
+        number = imports.add(connection, row, [each.id for each in replaced])
+        own = _count(connection, schema.faults.c.import_id == number)
+        known = before + own - _count(connection)
+    nodes = counted(len(_nodes(past)), "node")
+    yield f"Imported {counted(own, 'fault')} on {nodes}."
+    for each in earlier:
+        if each in replaced:
+            yield f"It replaces import {each.id}, and keeps the options that you left out. To have both, give --add."
+        elif each.files == files:
+            yield f"Import {each.id} of the same files stays. To take its place, give --replace {each.id}."
+    if known > 0:
+        yield f"{known:,} of them were known already, and count once."
+    if left_out := len(past) - own:
+        yield f"{left_out:,} were left out, since they stand twice, or a daemon or another import has told of them."
+    if not row["fleet_size"]:
         yield "For rates as well as counts, import it again with --fleet-size N, the nodes that it covers."
+    yield f"They are from {_day(row['began'])} to {_day(row['ended'] - 1)}. With fleet serve, see /trends?range=all."
+    yield f"To take this import back: slurmrecover fleet undo-import {number}"
 
 
-def _add_outages(connection: sql.Connection, new: list[tuple[int, float, float]]) -> None:
-    """Those that overlap become one."""
-    table, by_node = schema.outages, defaultdict[int, list[tuple[float, float]]](list)
-    for node, began, ended in new:
-        by_node[node].append((began, ended))
-    for node, spans in by_node.items():
-        closed = table.delete().where(table.c.node == node, table.c.ended.is_not(None))
-        merged: list[Row] = []
-        for began, ended in sorted(
-            [*spans, *map(tuple, connection.execute(closed.returning(table.c.began, table.c.ended)))]
-        ):
-            if merged and began <= merged[-1]["ended"]:
-                merged[-1]["ended"] = max(merged[-1]["ended"], ended)
-            else:
-                merged.append({"node": node, "began": began, "ended": ended})
-        put(connection, table, merged, "keep")
+def listed(database: Database) -> list[Row]:
+    with database.reading() as connection:
+        return [
+            {
+                "import": each.id,
+                "faults": len(imports.faults_of(each.faults)),
+                "from": _day(each.began),
+                "to": _day(each.ended - 1),
+                **{name: getattr(each, name) for name in (*LABELS, "fleet_size", "gpus")},
+                "files": printable(each.files.replace("\n", " ")),
+            }
+            for each in imports.in_force(connection)
+        ]
 
 
-def _days(times: list[float], nodes: list[Row], options: Options) -> list[Row]:
-    """From the first fault's day to the last one's."""
-    groups = {tuple(node[name] for name in GROUPS) for node in nodes}
-    if len(groups) > 1:
+def _day(moment: float) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(moment))
+
+
+def _count(connection: sql.Connection, *conditions: sql.ColumnElement[bool]) -> int:
+    query = sql.select(sql.func.count()).where(schema.faults.c.import_id.is_not(None), *conditions)
+    return connection.execute(query).scalar_one()
+
+
+def _nodes(past: Sequence[PastFault]) -> set[str]:
+    return set(names.unify({each.node for each in past}, ()).values())
+
+
+def _replaced(
+    earlier: Sequence[Any], past: Sequence[PastFault], files: str, asked: tuple[int, ...] | None
+) -> list[Any]:
+    if asked is None:
+        return [each for each in earlier if _corrects(past, imports.faults_of(each.faults), each.files == files)]
+    if unknown := set(asked) - {each.id for each in earlier}:
+        raise SlurmRecoverError(f"No import {min(unknown)} is in force; see slurmrecover fleet imports.")
+    return [each for each in earlier if each.id in asked]
+
+
+def _corrects(new: Sequence[PastFault], old: Sequence[PastFault], has_same_files: bool) -> bool:
+    """Next month's export, or a folder of rotated logs, has the same name and is no correction."""
+    alike = defaultdict[tuple[str, str], list[PastFault]](list)
+    for each in new:
+        alike[_subject(each)].append(each)
+    # A day is more than a wrong time zone can move a fault.
+    dropped = [
+        each
+        for each in old
+        if not any(
+            again.key == each.key or abs(again.fault.at - each.fault.at) <= DAY for again in alike[_subject(each)]
+        )
+    ]
+    has_some, has_same_faults = len(dropped) < len(old), Counter(map(_subject, new)) == Counter(map(_subject, old))
+    if not has_same_files:
+        return has_some and has_same_faults
+    first = min(each.fault.at for each in new)
+    has_same_times = Counter(each.key for each in new) == Counter(each.key for each in old)
+    return has_same_faults or has_same_times or (has_some and all(each.fault.at >= first for each in dropped))
+
+
+def _subject(each: PastFault) -> tuple[str, str]:
+    return names.host_of(each.node), each.fault.label
+
+
+def _with_inherited(options: Options, earlier: Any) -> Options:
+    labels = {"model": earlier.label, "zone": earlier.zone, "region": earlier.region} | options.labels
+    fleet_size = options.fleet_size or earlier.fleet_size
+    return options._replace(labels=labels, gpus=options.gpus or earlier.gpus, fleet_size=fleet_size)
+
+
+def _row(past: Sequence[PastFault], files: str, options: Options) -> Row:
+    if options.fleet_size and options.fleet_size < (named := len(_nodes(past))):
+        raise SlurmRecoverError(f"The files name {named:,} nodes; give --fleet-size all that they cover.")
+    labels = dict.fromkeys(LABELS, "") | options.labels
+    if len({tuple((labels | each.labels).values()) for each in past}) == 1:
+        labels, past = labels | past[0].labels, [replace(each, labels={}) for each in past]
+    elif options.fleet_size:
         raise SlurmRecoverError(
             "--fleet-size cannot tell how many nodes each model, zone and region has; import a file for each."
         )
-    row = dict(zip(GROUPS, groups.pop(), strict=True)) | {"gpu_seconds": (options.fleet_size or 0) * options.gpus * DAY}
-    return [row | {"began": day * DAY} for day in range(int(min(times) // DAY), int(max(times) // DAY) + 1)]
+    first, last = (int(pick(each.fault.at for each in past) // DAY) * DAY for pick in (min, max))
+    size = {"gpus": options.gpus or _USUAL_GPUS, "fleet_size": options.fleet_size}
+    kept = {"files": files, "faults": as_json(past), "began": first, "ended": last + DAY}
+    return {"label": labels["model"], **labels, **size, **kept}

@@ -3,7 +3,8 @@
 import time
 
 from slurmrecover.core.facts import FaultFacts
-from slurmrecover.fleet.importing.past import Options, PastFault
+from slurmrecover.fleet.importing.past import Options
+from slurmrecover.fleet.store.imports import PastFault
 from slurmrecover.fleet.store.schema import DAY
 from slurmrecover.rules.fault_trace import read_trace
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import sqlalchemy as sql
 
 from slurmrecover.fleet.page import Page
-from slurmrecover.fleet.pages import firmware, heat, impact, jobs, nodes, now, offenders, repairs, trends
+from slurmrecover.fleet.pages import find, firmware, heat, impact, jobs, nodes, now, offenders, repairs, summary, trends
 from slurmrecover.fleet.selection import Selection
 from slurmrecover.fleet.store import schema
 
@@ -17,6 +17,8 @@ ROUTES: dict[str, Callable[..., Page]] = {
     "/impact": impact.page,
     "/repairs": repairs.page,
     "/firmware": firmware.page,
+    "/summary": summary.page,
+    "/find": find.page,
     "/nodes": nodes.list_page,
     "/nodes/{name:path}": nodes.page,
     "/jobs/{job}": jobs.page,

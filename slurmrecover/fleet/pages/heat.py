@@ -14,6 +14,7 @@ _MAX_PERIODS, _MAX_ROWS = 90, 400
 _FEWEST_ALIKE = 5
 _DEVIATIONS = 3.5 * 1.4826  # of the median deviation, which a few sick nodes cannot move
 _LEAST_SECONDS = 600.0
+_HOT = 85  # °C, about where a GPU slows down
 _BRIEF = 2  # times as far must one period of an otherwise usual node deviate, since single ones are noisy
 
 
@@ -63,22 +64,33 @@ def page(selection: Selection) -> Page:
         norm = norms.get(node.model)
         return measure.sign * (value - norm.usual) / norm.slack if norm and value is not None else 0.0
 
-    ranked = sorted((each for each in levels if each.id in selection.nodes), key=lambda each: -excess(each, each.level))
+    def latest(node: Any) -> float | None:
+        return node.heat if measure.shown == "heat" and node.silent_at and node.silent_at >= selection.now else None
+
+    def urgency(node: Any) -> tuple[float, ...]:
+        """A node that is hot now comes first, however usual its mean."""
+        now = latest(node) or 0
+        return now if now >= _HOT or (now and excess(node, now) > _BRIEF) else 0, excess(node, node.level), now
+
+    ranked = sorted((each for each in levels if each.id in selection.nodes), key=urgency, reverse=True)
     rows = [
         (each.name, each.model, each.zone, each.level, norms[each.model].usual, measure.verdict)
         for each in ranked
         if excess(each, each.level) > 1
     ]
     anomalies = {row[0] for row in rows}
-    shown = {each.id: each for each in ranked[: min(selection.limit, _MAX_ROWS)]}
+    shown = {each.id: each for each in (ranked if selection.is_whole else ranked[: min(selection.limit, _MAX_ROWS)])}
     sums, cells = selection.sums, {}
     values = (_mean(sums, measure.shown), _mean(sums, measure.judged))
-    query = sql.select(sums.c.node, sums.c.began, *values).where(sums.c.began.in_(periods), sums.c.node.in_(shown))
-    for key, began, value, judged in selection.rows(query):
+    wanted = selection.among(sums) if selection.is_whole else [sums.c.node.in_(shown)]
+    query = sql.select(sums.c.node, sums.c.began, *values).where(sums.c.began.in_(periods), *wanted)
+    for key, began, value, judged in (row for row in selection.rows(query) if row[0] in shown):
         cells[key, began] = Cell(value, excess(shown[key], judged) > (1 if shown[key].name in anomalies else _BRIEF))
     by_node = Heatmap(
         "nodes",
-        "The nodes least like their model",
+        "The nodes that are hot now, or least like their model"
+        if measure.shown == "heat"
+        else "The nodes least like their model",
         measure.unit,
         measure.scale,
         periods,
@@ -86,6 +98,7 @@ def page(selection: Selection) -> Page:
         of_nodes=True,
         mark="▲" if measure.sign > 0 else "▼",
         note=f"{len(shown):,} of {len(ranked):,}. {measure.note}",
+        latest={each.name: latest(each) for each in shown.values()} if measure.shown == "heat" else None,
     )
     numbers = [Column("value", f"Its mean, {measure.unit}", "number"), Column("usual", "Its model's median", "number")]
     columns = [NODE, MODEL, ZONE, *numbers, Column("verdict", "", "state")]
@@ -118,7 +131,9 @@ def _levels(selection: Selection, measure: _Measure, since: int) -> list[Any]:
         sql.select(sums.c.node, *_totals(sums, measure.judged)).where(sums.c.began >= since).group_by("node").subquery()
     )
     level = sql.case((totals.c.seconds >= _LEAST_SECONDS, totals.c.amount / totals.c.seconds)).label("level")
-    query = sql.select(*nodes.c["id", "name", "model", "zone"], level).join(totals, totals.c.node == nodes.c.id)
+    query = sql.select(*nodes.c["id", "name", "model", "zone", "heat", "silent_at"], level).join(
+        totals, totals.c.node == nodes.c.id
+    )
     return list(selection.rows(query.where(nodes.c.gpus > 0).order_by("name")))
 
 

@@ -9,45 +9,65 @@ from typing import Any
 import sqlalchemy as sql
 
 from slurmrecover.admin.explain import PHASES, timed_until
-from slurmrecover.fleet.page import AT, JOB, NODE, Chart, Column, Figure, Page, Part, Table, ratio
+from slurmrecover.fleet.page import AT, JOB, NODE, USER, Chart, Column, Figure, Page, Part, Table, ratio
 from slurmrecover.fleet.pages import records
 from slurmrecover.fleet.selection import Selection
+from slurmrecover.fleet.store import results
 from slurmrecover.fleet.store.schema import HOUR
 
 _MAX_PERIODS = 366
+_TIMED = {
+    **dict.fromkeys((results.WAITING, results.HELD), "until now"),
+    results.CANCELLED: "until it was cancelled",
+    results.UNKNOWN: "until it was last seen waiting",
+}
+LOST = Column("lost_gpu_hours", "GPU-hours lost", "number")
+JOB_COLUMNS = [JOB, Column("name", "Name"), USER, Column("account", "Account"), Column("array_id", "Array task")]
 RESTART_COLUMNS = [
     Column("occasion", "Occasion"),
     Column("gpus", "GPUs", "count"),
     Column("seconds", "Recovery", "seconds"),
-    Column("lost_gpu_hours", "GPU-hours lost", "number"),
+    LOST,
     Column("result", "Result", "state"),
     Column("timed_until", "Timed"),
     Column("steps_redone", "Steps redone", "count"),
 ]
 
 
-def restart_cells(each: Any) -> tuple[Any, ...]:
-    story = records.story_of(each.story)
-    seconds, until = (each.seconds, timed_until(story)) if each.is_restarted else (None, None)
-    cost = (each.gpus, seconds, records.lost_gpu_hours(each))
-    return each.occasion, *cost, records.result_of(each), until, story.steps_redone
+def job_cells(each: Any) -> tuple[Any, ...]:
+    return each.job, each.name, records.user_of(each), each.account, each.target if "_" in each.target else None
+
+
+def restart_cells(each: Any, now: float) -> tuple[Any, ...]:
+    story, (result, seconds) = results.story_of(each.story), results.as_of(each, now)
+    until = timed_until(story) if result == results.RESTARTED else _TIMED.get(result)
+    return each.occasion, each.gpus, seconds, records.lost_gpu_hours(each, now), result, until, story.steps_redone
+
+
+def interruptions(selection: Selection, found: Sequence[Any], key: str, title: str, if_empty: str = "None.") -> Table:
+    rows = [
+        (each.at, *job_cells(each), selection.nodes[each.node].name, *restart_cells(each, selection.now))
+        for each in found
+    ]
+    return Table(key, title, [AT, *JOB_COLUMNS, NODE, *RESTART_COLUMNS], rows, if_empty)
 
 
 def steps_redone(restarted: Sequence[Any]) -> Figure:
-    counts = [count for each in restarted if (count := records.story_of(each.story).steps_redone) is not None]
+    counts = [count for each in restarted if (count := results.story_of(each.story).steps_redone) is not None]
     hint = f"unknown for {len(restarted) - len(counts):,} of {len(restarted):,}" * (len(counts) < len(restarted))
     return Figure("steps_redone", "Steps redone", sum(counts) if counts or not restarted else None, hint=hint)
 
 
 def page(selection: Selection) -> Page:
     found, sums = records.restarts(selection), selection.sums
-    restarted = [each for each in found if each.is_restarted]
+    restarted = [each for each in found if each.result == results.RESTARTED]
     query = sql.select(sql.func.sum(sums.c.allocated_seconds)).where(sums.c.began >= selection.since)
     allocated = (selection.rows(query.where(*selection.among(sums)))[0][0] or 0.0) / HOUR
-    lost = sum(map(records.lost_gpu_hours, found))
+    lost = sum(records.lost_gpu_hours(each, selection.now) for each in found)
     out = sum(selection.nodes[key].gpus * seconds for key, seconds in records.seconds_out(selection).items()) / HOUR
     times = sorted(each.seconds for each in restarted)
-    others = f"{len(found) - len(restarted):,} more were not restarted" if len(found) > len(restarted) else ""
+    rest = Counter(results.as_of(each, selection.now)[0] for each in found if each.result != results.RESTARTED)
+    others = "besides " * bool(rest) + ", ".join(f"{count:,} {result}" for result, count in rest.most_common())
     figures = [
         Figure("retries", "Retries", len(restarted), hint=others),
         Figure("recovery", "Recovery time", median(times) if times else None, "seconds", "median"),
@@ -57,17 +77,16 @@ def page(selection: Selection) -> Page:
         Figure("allocated_gpu_hours", "Held by jobs", allocated, "number", "GPU-hours"),
         Figure("goodput", "Goodput", ratio(allocated, allocated and allocated + lost), "percent", "an upper bound"),
     ]
-    rows = [(each.at, each.job, each.name, selection.nodes[each.node].name, *restart_cells(each)) for each in found]
-    listed = Table("interruptions", "Interruptions", [AT, JOB, Column("name", "Name"), NODE, *RESTART_COLUMNS], rows)
     lead = (
         "Goodput is the GPU-hours that jobs held, over those plus what recoveries cost. "
         "A recovery lasts until the job's first step, or if it counts no steps, until it runs again. "
-        "The time of steps redone is left out, and so is a job that was not restarted."
+        "A job that waits costs more each second. "
+        "The time of steps redone is left out, and so is a job that was not requeued."
     )
     parts: list[Part] = [
         _chart(selection, restarted),
-        phases([records.story_of(each.story).spent for each in restarted]),
-        listed,
+        phases([results.story_of(each.story).spent for each in restarted]),
+        interruptions(selection, found, "interruptions", "Interruptions"),
     ]
     return Page("Impact", lead, figures, parts, "/impact")
 

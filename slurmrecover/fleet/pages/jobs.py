@@ -12,6 +12,7 @@ from slurmrecover.fleet.page import AT, NODE, Column, Figure, Page, Table
 from slurmrecover.fleet.pages import impact, records
 from slurmrecover.fleet.pages.nodes import EVIDENCE, TOLD, evidence
 from slurmrecover.fleet.selection import QueryError, Selection
+from slurmrecover.fleet.store import results
 from slurmrecover.fleet.store.schema import events, faults, interruptions, nodes
 from slurmrecover.protocol import daemon as wire
 from slurmrecover.system import text
@@ -44,7 +45,7 @@ def history(connection: sql.Connection, job: str, owner: int | None) -> wire.His
     def rows(table: sql.Table) -> Sequence[Any]:
         return _rows(connection, table, table.c.job == number, sql.true() if owner is None else table.c.uid == owner)
 
-    told = (records.story_of(each.story) for each in rows(interruptions))
+    told = (results.story_of(each.story) for each in rows(interruptions))
     stories = {story.key: story for story in sorted(told, key=lambda each: each.fullness)}
     anomalies = [msgspec.json.decode(each.sighting, type=Anomaly) for each in rows(events) if each.sighting]
     return wire.History([stories[key] for key in sorted(stories)], anomalies)
@@ -55,24 +56,24 @@ def page(selection: Selection, job: str) -> Page:
     number = _number(connection, job)
     hits, told = (_rows(connection, table, table.c.job == number) for table in (interruptions, events))
     if not (hits or told):
-        raise QueryError(
-            f"No node has told of job {job}. Only jobs that were interrupted, or saw trouble, are known.", 404
-        )
+        known = "Only jobs that were interrupted, or saw trouble, are known. For an array's tasks, search for its id."
+        raise QueryError(f"No node has told of job {job}. {known}", 404)
     causes = sorted({(each.node, each.fault) for each in hits if each.fault})
     around = _rows(connection, events, _among(events.c.node, events.c.fault, causes), events.c.job.is_(None))
     once = records.once_each(hits)
-    counted = [each for each in once if each.is_restarted and each.occasion != "drill"]
+    real, now = [each for each in once if each.occasion != "drill"], selection.now
+    counted = [each for each in real if each.result == results.RESTARTED]
     figures = [
         Figure("interruptions", "Interruptions", len(once)),
         Figure("retries", "Retries", len(counted)),
-        Figure("seconds", "Time in recoveries", sum(each.seconds for each in counted), "seconds"),
-        Figure("lost_gpu_hours", "GPU-hours lost", sum(map(records.lost_gpu_hours, counted)), "number"),
+        Figure("seconds", "Time in recoveries", sum(results.as_of(each, now)[1] or 0 for each in real), "seconds"),
+        Figure("lost_gpu_hours", "GPU-hours lost", sum(records.lost_gpu_hours(each, now) for each in real), "number"),
         impact.steps_redone(counted),
     ]
     runs = [
-        (each.at, each.attempt + 1, each.host, *impact.restart_cells(each), story.saved_step, story.outcome)
+        (each.at, each.attempt + 1, each.host, *impact.restart_cells(each, now), story.saved_step, story.outcome)
         for each in once[::-1]
-        for story in [records.story_of(each.story)]
+        for story in [results.story_of(each.story)]
     ]
     columns = [AT, Column("run", "Run", "count"), NODE, *impact.RESTART_COLUMNS]
     columns += [Column("saved_step", "Saved step", "count"), Column("outcome", "Outcome", "text")]
@@ -84,13 +85,16 @@ def page(selection: Selection, job: str) -> Page:
         Table("interruptions", "Interruptions", columns, runs),
         Table("faults", "Faults and their evidence", [NODE, *EVIDENCE], proof),
         Table("timeline", "Timeline", [AT, NODE, *TOLD], timeline, "Its events are no longer kept."),
-        impact.phases([records.story_of(each.story).spent for each in counted]),
+        impact.phases([results.story_of(each.story).spent for each in counted]),
     ]
     lead = "It was not interrupted."
     for last in hits[-1:]:
         size = f"{text.counted(last.gpus, 'GPU')} on {text.counted(last.nodes, 'node')}"
-        lead = " · ".join(filter(None, [last.name, size, f"partition {last.partition}", f"user {last.uid}"]))
-    return Page(f"Job {job}", lead, figures, parts, f"/jobs/{job}", has_range=False, has_filters=False)
+        owner = [f"user {records.user_of(last)}", last.account and f"account {last.account}"]
+        task = f"array task {last.target}" * ("_" in last.target)
+        lead = " · ".join(filter(None, [last.name, size, f"partition {last.partition}", *owner, task]))
+    is_live = any(results.as_of(each, now)[0] in (results.UNDER_WAY, results.WAITING, results.HELD) for each in once)
+    return Page(f"Job {job}", lead, figures, parts, f"/jobs/{job}", has_range=False, has_filters=False, is_live=is_live)
 
 
 def _among(node: sql.Column[int], key: sql.Column[str], pairs: list[tuple[int, str]]) -> sql.ColumnElement[bool]:

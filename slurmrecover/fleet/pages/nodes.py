@@ -8,10 +8,12 @@ from urllib.parse import quote
 import msgspec
 import sqlalchemy as sql
 
+from slurmrecover.admin.nodes import OutNode
+from slurmrecover.core.facts import Board
 from slurmrecover.fleet.page import AT, JOB, MODEL, NODE, ZONE, Chart, Column, Figure, Page, Part, Table, ratio
 from slurmrecover.fleet.pages import firmware, impact, records, repairs
 from slurmrecover.fleet.selection import QueryError, Selection
-from slurmrecover.fleet.store import schema
+from slurmrecover.fleet.store import boards, schema
 from slurmrecover.fleet.store.schema import events, faults, interruptions, outages, points
 from slurmrecover.protocol.fleet import Point, Status
 
@@ -19,18 +21,19 @@ _MAX_EVENTS, _MAX_PERIODS, _MAX_POINTS = 1000, 366, 1500
 _SCORE = Column("score", "Score", "number")
 TOLD = [Column("kind", "Kind", "state"), Column("text", "What happened", "text")]
 EVIDENCE = [Column("fault", "Fault"), Column("part", "Part"), Column("explanation", "Meaning", "text")]
-EVIDENCE.append(Column("lines", "The kernel's lines", "code"))
+EVIDENCE += [*repairs.BOARD, Column("lines", "The kernel's lines", "code")]
 
 
-def evidence(fault: Any) -> tuple[str, ...]:
-    return fault.label, fault.part, "; ".join(filter(None, [fault.explanation, fault.verdict])), fault.lines
+def evidence(fault: Any) -> tuple[str | None, ...]:
+    meaning = "; ".join(filter(None, [fault.explanation, fault.verdict]))
+    return fault.label, fault.part, meaning, *repairs.board_cells(boards.decode(fault.board)), fault.lines
 
 
 def list_page(selection: Selection) -> Page:
     counts = Counter(each.node for each in records.faults(selection))
     ranked = sorted(selection.nodes.values(), key=lambda node: (-(node.score or 0), -counts[node.id]))
     rows = [
-        (each.name, records.state_of(each, selection.now), each.score, counts[each.id], *kind)
+        (each.name, records.state_of(selection, each), each.score, counts[each.id], *kind)
         for each in ranked
         for kind in [(each.gpus or None, each.model, each.zone, each.region, each.mode)]
     ]
@@ -42,6 +45,9 @@ def list_page(selection: Selection) -> Page:
 
 def page(selection: Selection, name: str) -> Page:
     found = selection.rows(sql.select(schema.nodes).where(schema.nodes.c.name == name)) if name.isprintable() else []
+    if not found and (listed := selection.slurm_out.get(name)):
+        lead, path = "No daemon has reported from it.", f"/nodes/{quote(name, safe='')}"
+        return Page(name, lead, path=path, has_range=False, has_filters=False, notices=[_in_slurm(listed)])
     if not found:
         raise QueryError(f"No node is named {name[:255]!r}. Nodes lists those that are known.", 404)
     [node], now = found, selection.now
@@ -55,7 +61,7 @@ def page(selection: Selection, name: str) -> Page:
     failures, jobs = own(faults), own(interruptions)
     spans = selection.rows(sql.select(outages.c.began, outages.c.ended).where(outages.c.node == node.id))
     out = sum(max(0.0, (ended or now) - max(began, selection.since)) for began, ended in spans)
-    state = records.state_of(node, now)
+    state = records.state_of(selection, node)
     figures = [
         Figure("state", "Now", state, "word", f"mode {node.mode}" if node.mode else "", state in ("out", "silent")),
         Figure("score", "Health score", node.score, "number", "0 is best", node.is_wary),
@@ -70,14 +76,14 @@ def page(selection: Selection, name: str) -> Page:
             "ago" * bool(node.seen_at),
         ),
     ]
-    job_rows = [(each.at, each.job, each.name, *impact.restart_cells(each)) for each in jobs]
+    job_rows = [(each.at, *impact.job_cells(each), *impact.restart_cells(each, now)) for each in jobs]
     timeline = [(each.at, each.kind, each.text, each.job) for each in own(events)]
     parts: list[Part] = [
         *(each for each in _condition(status) if each.rows),
         Table(
             "faults", "Faults and their evidence", [AT, *EVIDENCE], [(each.at, *evidence(each)) for each in failures]
         ),
-        Table("jobs", "Jobs interrupted", [AT, JOB, Column("name", "Name"), *impact.RESTART_COLUMNS], job_rows),
+        Table("jobs", "Jobs interrupted", [AT, *impact.JOB_COLUMNS, *impact.RESTART_COLUMNS], job_rows),
         Table("timeline", "Timeline", [AT, *TOLD, JOB], timeline, "No events in this range."),
         *_charts(selection, node, status),
         *(each for each in _inventory(node, status) if each.rows),
@@ -85,10 +91,16 @@ def page(selection: Selection, name: str) -> Page:
     facts = [node.model and f"{node.gpus or '?'} x {node.model}", node.product, node.zone, node.region]
     lead = " · ".join(filter(None, facts)) or "Only its faults are known."
     shown = Page(name, lead, figures, parts, f"/nodes/{quote(name, safe='')}", has_filters=False)
+    if name in selection.slurm_out:
+        shown.notices.append(_in_slurm(selection.slurm_out[name]))
     if node.lost_events or node.lost_points:
         lost = f"{node.lost_points:,} samples and {node.lost_events:,} events"
         shown.notices.append(f"Its journal dropped {lost} before they could be sent.")
     return shown
+
+
+def _in_slurm(node: OutNode) -> str:
+    return f"In Slurm it is {node.state}, by {node.by}: {node.reason}. Next, {node.next}."
 
 
 def _condition(status: Status) -> list[Table]:
@@ -105,8 +117,13 @@ def _condition(status: Status) -> list[Table]:
 
 
 def _inventory(node: Any, status: Status) -> list[Table]:
-    columns = [Column("gpu", "GPU"), Column("pci", "PCI"), Column("uuid", "UUID", "text"), Column("serial", "Serial")]
-    cards = [msgspec.structs.astuple(each) for each in status.cards]
+    columns = [Column("gpu", "GPU"), Column("pci", "PCI"), Column("uuid", "UUID", "text"), *repairs.BOARD]
+    known = boards.by_uuid(node.boards)
+    cards = [
+        (each.name, each.pci, each.uuid, *repairs.board_cells(board), each.condition, each.score)
+        for each in status.cards
+        for board in [known.get(each.uuid, Board(serial=each.serial or ""))]
+    ]
     return [
         Table("gpus", "GPUs", [*columns, Column("condition", "Condition"), _SCORE], cards),
         Table(

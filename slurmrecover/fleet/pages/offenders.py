@@ -6,10 +6,11 @@ from typing import Any
 
 from slurmrecover.fleet.page import MODEL, NODE, Column, Figure, Page, Table, ratio
 from slurmrecover.fleet.pages import records, trends
+from slurmrecover.fleet.pages.impact import LOST
 from slurmrecover.fleet.selection import UNKNOWN, Selection
 from slurmrecover.system.text import counted
 
-_JOBS, _LOST = Column("jobs", "Jobs broken", "count"), Column("lost_gpu_hours", "GPU-hours lost", "number")
+_JOBS = Column("jobs", "Jobs broken", "count")
 
 
 def page(selection: Selection) -> Page:
@@ -34,7 +35,7 @@ def _repeats(selection: Selection, faults: Sequence[Any]) -> Table:
     for key, own in by_node.items():
         if len(own) > 1:
             node, [(label, count)] = selection.nodes[key], Counter(each.label for each in own).most_common(1)
-            state = records.state_of(node, selection.now)
+            state = records.state_of(selection, node)
             rows.append((node.name, len(own), f"{label} ({count}x)", out.get(key), own[-1].at, node.model, state))
     columns = [NODE, Column("faults", "Faults", "count", has_bars=True), Column("commonest", "Most often", "text")]
     columns += [Column("seconds_out", "Out for", "seconds"), Column("last_at", "Last (UTC)", "time"), MODEL]
@@ -49,7 +50,7 @@ def _breakers(selection: Selection, broken: list[Any]) -> list[Table]:
     for each in broken:
         for key in (each.node, selection.nodes[each.node].model):
             jobs[key] += 1
-            lost[key] += records.lost_gpu_hours(each)
+            lost[key] += records.lost_gpu_hours(each, selection.now)
     for each in trends.gpu_hours(selection) if broken else ():
         hours[each.model] += each.hours
     worst = sorted(jobs, key=lambda key: (-jobs[key], -lost[key]))
@@ -62,7 +63,7 @@ def _breakers(selection: Selection, broken: list[Any]) -> list[Table]:
     per_hour, none = Column("rate", f"Jobs {trends.RATE}", "number", has_bars=True), "No job was broken."
     return [
         Table(
-            "hosts", "Hosts that break the most jobs", [NODE, MODEL, _JOBS._replace(has_bars=True), _LOST], hosts, none
+            "hosts", "Hosts that break the most jobs", [NODE, MODEL, _JOBS._replace(has_bars=True), LOST], hosts, none
         ),
-        Table("models", "Models that break the most jobs", [MODEL, _JOBS, per_hour, _LOST], models, none),
+        Table("models", "Models that break the most jobs", [MODEL, _JOBS, per_hour, LOST], models, none),
     ]

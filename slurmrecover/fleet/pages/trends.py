@@ -1,21 +1,24 @@
 """Faults for each GPU-hour, so that a large group does not look worse than a small one."""
 
 import math
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import sqlalchemy as sql
 
 from slurmrecover.fleet.page import Chart, Column, Figure, Page, Part, Table, ratio
-from slurmrecover.fleet.pages import records
 from slurmrecover.fleet.selection import GROUPS, UNKNOWN, Selection
-from slurmrecover.fleet.store.schema import DAY, HOUR, imported_days, nodes
+from slurmrecover.fleet.store import schema
+from slurmrecover.fleet.store.schema import DAY, HOUR, imported_days, imports, nodes
 from slurmrecover.system.text import counted
 
 _MILLION = 1e6
 _MAX_LINES, _MAX_DAILY_POINTS = 6, 31
 _WEEK = 7 * DAY
+_MOST_HOURS, _FAR_ABOVE = 0.9, 4  # a rate is off the scale at 4 times that of nine GPU-hours in ten
 RATE = "per million GPU-hours"
 
 
@@ -50,10 +53,20 @@ def _has_imported_hours(selection: Selection) -> bool:
     return selection.span == DAY and "node" not in selection.query
 
 
+def _faults(selection: Selection) -> Sequence[Any]:
+    """One that was imported with GPU-hours stays in their group, whatever its node has reported since."""
+    table = schema.faults
+    groups = (sql.func.coalesce(imports.c[name], nodes.c[name]).label(name) for name in GROUPS)
+    query = sql.select(*table.c["node", "at", "kind", "label", "is_rated", "import_id"], *groups)
+    query = query.select_from(table).join(nodes, nodes.c.id == table.c.node)
+    query = query.outerjoin(imports, sql.and_(imports.c.id == table.c.import_id, table.c.is_rated))
+    found = query.where(table.c.at >= selection.since, *selection.of_names).subquery()
+    return selection.rows(sql.select(found).where(*selection.of_groups(found)).order_by("at"))
+
+
 def page(selection: Selection) -> Page:
-    faults, hours, by = records.faults(selection), gpu_hours(selection), selection.choice("by", list(GROUPS))
-    imported = {key for key, node in selection.nodes.items() if node.first_at is None}
-    rated = [each for each in faults if each.is_rated and (each.node not in imported or _has_imported_hours(selection))]
+    faults, hours, by = _faults(selection), gpu_hours(selection), selection.choice("by", list(GROUPS))
+    rated = [each for each in faults if each.is_rated and (each.import_id is None or _has_imported_hours(selection))]
     total = sum(each.hours for each in hours)
     figures = [
         Figure("faults", "Faults", len(faults), hint=f"on {counted(len({each.node for each in faults}), 'node')}"),
@@ -61,7 +74,7 @@ def page(selection: Selection) -> Page:
         Figure("rate", "Fault rate", rate(len(rated), total), "number", RATE),
         Figure("hours_between", "Between faults", ratio(total, len(rated)), "number", "GPU-hours"),
     ]
-    tables = [_by_group(selection, name, faults, rated, hours) for name in GROUPS]
+    tables = [_by_group(name, faults, rated, hours) for name in GROUPS]
     parts: list[Part] = [*_charts(selection, by, faults, rated, hours), *tables, _by_kind(faults)]
     lead = "A fault is an incident that called for an action or broke a job. Drills and programs' own bugs are not."
     found = Page("Failure trends", lead, figures, parts, "/trends", switches={"by": GROUPS})
@@ -71,9 +84,8 @@ def page(selection: Selection) -> Page:
     return found
 
 
-def _by_group(selection: Selection, name: str, faults: Sequence[Any], rated: list[Any], hours: list[Any]) -> Table:
-    group_of = {key: getattr(node, name) for key, node in selection.nodes.items()}
-    counts, rated_counts = (Counter(group_of[each.node] for each in some) for some in (faults, rated))
+def _by_group(name: str, faults: Sequence[Any], rated: list[Any], hours: list[Any]) -> Table:
+    counts, rated_counts = (Counter(getattr(each, name) for each in some) for some in (faults, rated))
     watched = defaultdict[str, float](float)
     for each in hours:
         watched[getattr(each, name)] += each.hours
@@ -101,6 +113,16 @@ def _by_kind(faults: Sequence[Any]) -> Table:
     )
 
 
+def _top(points: list[tuple[float, float]]) -> float | None:
+    """Where the axis ends, if a few of these pairs of a rate and its GPU-hours would flatten all the others."""
+    if not (points := sorted(each for each in points if each[0])):
+        return None
+    below = list(accumulate(hours for _, hours in points))
+    usual = points[bisect_left(below, _MOST_HOURS * below[-1])][0]
+    on_scale = max(value for value, _ in points if value <= _FAR_ABOVE * usual)
+    return 1.2 * on_scale if on_scale < points[-1][0] else None
+
+
 def _charts(selection: Selection, by: str, faults: Sequence[Any], rated: list[Any], hours: list[Any]) -> list[Chart]:
     if not (times := [each.began for each in hours] + [each.at for each in faults]):
         return []
@@ -110,15 +132,22 @@ def _charts(selection: Selection, by: str, faults: Sequence[Any], rated: list[An
     watched = defaultdict[str, list[float]](lambda: [0.0] * len(periods))
     for each in hours:
         watched[getattr(each, by)][(each.began - first) // span] += each.hours
-    counts = Counter((getattr(selection.nodes[each.node], by), int(each.at - first) // span) for each in rated)
+    counts = Counter((getattr(each, by), int(each.at - first) // span) for each in rated)
     largest = sorted(watched, key=lambda group: -sum(watched[group]))[:_MAX_LINES]
     rates: dict[str, Sequence[float | None]] = {
         group or UNKNOWN: [rate(counts[group, place], some) for place, some in enumerate(watched[group])]
         for group in sorted(largest)
     }
-    note = f"The {_MAX_LINES} largest of {len(watched)}." if len(watched) > _MAX_LINES else ""
+    points = [
+        (rate(counts[group, place], some) or 0.0, some)
+        for group in largest
+        for place, some in enumerate(watched[group])
+    ]
+    notes = [f"The {_MAX_LINES} largest of {len(watched)}."] * (len(watched) > _MAX_LINES)
+    if top := _top(points):
+        notes.append("▲ is off the scale, as one fault in few GPU-hours is. The tables have each rate's interval.")
     if rated or not faults:
-        return [Chart(f"Fault rate each {each_period}", RATE, list(periods), rates, note=note)]
+        return [Chart(f"Fault rate each {each_period}", RATE, list(periods), rates, top=top, note=" ".join(notes))]
     totals = Counter(int(each.at - first) // span for each in faults)
     bars: dict[str, Sequence[float | None]] = {"Faults": [totals[place] for place in range(len(periods))]}
     return [Chart(f"Faults each {each_period}", "faults", list(periods), bars, is_bars=True)]

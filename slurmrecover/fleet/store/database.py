@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -117,14 +117,20 @@ def put(
         connection.execute(insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes), rows)
 
 
-def claim_nodes(connection: sql.Connection, names: Collection[str], source: str) -> dict[str, Row]:
-    """Their rows, made if need be, and locked in one order against another writer."""
+def claim_nodes(
+    connection: sql.Connection,
+    names: Collection[str],
+    source: str,
+    rename: Callable[[sql.Connection, Collection[str]], None] = lambda connection, missing: None,
+) -> dict[str, Row]:
+    """Their rows, locked in one order against another writer. Those that `rename` does not find are made."""
     in_order, found = sorted(names), dict[str, Row]()
     for start in range(0, len(in_order), _NAMES_AT_ONCE):
         some = in_order[start : start + _NAMES_AT_ONCE]
         query = sql.select(schema.nodes).where(schema.nodes.c.name.in_(some)).order_by("name").with_for_update()
         rows = connection.execute(query).all()
         if missing := set(some) - {row.name for row in rows}:
+            rename(connection, missing)
             put(connection, schema.nodes, (schema.new_node(name, source) for name in sorted(missing)), "keep")
             rows = connection.execute(query).all()
         found |= {row.name: row._asdict() for row in rows}

@@ -2,50 +2,49 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import msgspec
 import sqlalchemy as sql
 from msgspec.structs import replace
 
 from slurmrecover.core.facts import FaultFacts, RunFacts
 from slurmrecover.core.model.job_history import Interruption
-from slurmrecover.fleet.store import schema
+from slurmrecover.fleet.store import boards, imports, results, schema
 from slurmrecover.fleet.store.database import Row, claim_nodes, put
 from slurmrecover.fleet.store.rollups import Rollups, sums_of
+from slurmrecover.fleet.store.rows import as_json, fault_row, word
 from slurmrecover.protocol.fleet import Event, Place, Point, Receipt, Report
 from slurmrecover.system.text import printable
 
 _CLOCK_SLACK = 300.0
 _MISSED_REPORTS, _LEAST_SILENCE = 3, 20.0
-_JOBS_AT_ONCE = 500
-_MAX_WORD, _MAX_NUMBER = 120, 2**62
+_KEYS_AT_ONCE = 500
+_MAX_NUMBER = 2**62
+_MAX_SAMPLE_AGE = 900.0  # of one that stands for now
+Chooser = Callable[[Report], Iterable[object]]  # of what a webhook is to post
 
 
 def store(
-    connection: sql.Connection, reports: Sequence[Report], now: float, source: str = schema.DAEMON
+    connection: sql.Connection,
+    reports: Sequence[Report],
+    now: float,
+    source: str = schema.DAEMON,
+    choose: Chooser | None = None,
 ) -> list[Receipt]:
-    nodes, batch = claim_nodes(connection, {report.node for report in reports}, source), _Batch(now)
+    names, batch = {report.node for report in reports}, _Batch(now, choose)
+    nodes = claim_nodes(connection, names, source, imports.hand_over)
+    before = {name: (node["model"], node["first_at"]) for name, node in nodes.items()}
     receipts = [batch.take(nodes[report.node], report) for report in reports]
     put(connection, schema.nodes, (node | {"source": source} for node in nodes.values()))
     batch.write(connection)
+    results.take_restarts(connection, (each for report in reports for each in report.status.restarts), now)
+    imports.drop_what_daemons_tell(
+        connection, (node for name, node in nodes.items() if node["first_at"] != before[name][1])
+    )
+    if any(node["model"] != before[name][0] for name, node in nodes.items()):
+        imports.match_models(connection)
     return receipts
-
-
-def as_json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
-
-
-def fault_row(node: int, key: str, fault: FaultFacts, at: float, is_rated: bool = True) -> Row:
-    words = {name: _word(getattr(fault, name)) for name in ("kind", "label", "part", "phase")}
-    texts = {name: printable(getattr(fault, name)) for name in ("explanation", "verdict")}
-    lines = "\n".join(map(printable, fault.lines[:16]))
-    return {"node": node, "key": _word(key), "at": at, **words, **texts, "lines": lines, "is_rated": is_rated}
-
-
-def _word(text: str) -> str:
-    return printable(text, _MAX_WORD)
 
 
 def _receipt(node: Row) -> Receipt:
@@ -57,29 +56,45 @@ def _add_resumptions(connection: sql.Connection, jobs: Sequence[int]) -> None:
     table, timed = schema.interruptions, schema.interruptions.alias()
     same = [table.c[name] == timed.c[name] for name in ("job", "attempt", "key", "launch")]
     query = sql.select(table, timed.c.story.label("timed")).join(timed, sql.and_(*same, timed.c.node == schema.NO_NODE))
-    for start in range(0, len(jobs), _JOBS_AT_ONCE):
-        some = query.where(table.c.job.in_(jobs[start : start + _JOBS_AT_ONCE]), table.c.node != schema.NO_NODE)
-        for row in connection.execute(some).mappings().all():
-            story, later = (msgspec.json.decode(row[name], type=Interruption) for name in ("story", "timed"))
+    for start in range(0, len(jobs), _KEYS_AT_ONCE):
+        some = query.where(table.c.job.in_(jobs[start : start + _KEYS_AT_ONCE]), table.c.node != schema.NO_NODE)
+        for row in connection.execute(some).all():
+            story, later = results.story_of(row.story), results.story_of(row.timed)
             if not story.resumption:
                 story = replace(story, resumption=later.resumption, resumed_step=later.resumed_step)
-                its = (key == row[key.name] for key in table.primary_key)
-                connection.execute(table.update().where(*its).values(story=as_json(story), seconds=story.seconds))
+                results.update(connection, row._asdict(), **results.cells_of(story, row.at))
+
+
+def _keep_boards(connection: sql.Connection, rows: dict[tuple[Any, ...], Row]) -> None:
+    """What a fault's first events said about its GPU stands, since the later ones may follow a swap."""
+    table, keys = schema.faults, list(rows)
+    for start in range(0, len(keys), _KEYS_AT_ONCE):
+        nodes, faults = zip(*keys[start : start + _KEYS_AT_ONCE], strict=True)
+        query = sql.select(*table.c["node", "key", "board"]).where(
+            table.c.node.in_(set(nodes)), table.c.key.in_(faults)
+        )
+        for node, key, board in connection.execute(query):
+            if row := rows.get((node, key)):
+                row["board"] = as_json(boards.filled(boards.decode(board), boards.decode(row["board"])))
 
 
 class _Batch:
-    def __init__(self, now: float) -> None:
-        self._now = now
+    def __init__(self, now: float, choose: Chooser | None) -> None:
+        self._now, self._choose = now, choose
+        self._to_post: list[Row] = []
         self._rows: dict[sql.Table, dict[tuple[Any, ...], Row]] = defaultdict(dict)
         self._amendments: list[Row] = []  # of stories whose recovery had closed
         self._rollups = Rollups()
 
     def take(self, node: Row, report: Report) -> Receipt:
         known = _receipt(node)
+        node["boards"] = boards.with_cards(node["boards"], report.status.cards, self._now)
         if report.after and report.after.event == known.event:
             self._advance(node, "event", report.events)
             for event in report.events:
                 self._take_event(node, event)
+            if self._choose:
+                self._to_post += ({"at": self._now, "json": as_json(each)} for each in self._choose(report))
             if not report.has_more_events:
                 self._set_service(node, report.status.is_out, self._time(report.at))
         if report.after and report.after.point == known.point:
@@ -90,13 +105,14 @@ class _Batch:
         return _receipt(node)
 
     def write(self, connection: sql.Connection) -> None:
+        _keep_boards(connection, self._rows[schema.faults])
         for table, rows in self._rows.items():
             put(connection, table, rows.values())
-        table = schema.interruptions
         for row in self._amendments:
-            same = (key == row[key.name] for key in table.primary_key)
-            connection.execute(table.update().where(*same).values(story=row["story"]))
-        _add_resumptions(connection, sorted({row["job"] for row in self._rows[table].values()}))
+            results.update(connection, row, story=row["story"])
+        _add_resumptions(connection, sorted({row["job"] for row in self._rows[schema.interruptions].values()}))
+        if self._to_post:
+            connection.execute(schema.outbox.insert(), self._to_post)
         self._rollups.write(connection)
 
     def _add(self, table: sql.Table, row: Row) -> None:
@@ -117,19 +133,25 @@ class _Batch:
 
     def _take_event(self, node: Row, event: Event) -> None:
         at, fault, run = self._time(event.at), event.facts.fault, event.facts.run
-        shared = {"node": node["id"], "job": event.job, "uid": event.uid, "fault": fault and _word(fault.key)}
-        told = {"kind": _word(event.kind), "text": printable(event.text)}
+        shared = {"node": node["id"], "job": event.job, "uid": event.uid, "fault": fault and word(fault.key)}
+        told = {"kind": word(event.kind), "text": printable(event.text)}
         anomaly = event.anomaly and as_json(event.anomaly)
         self._add(schema.events, {**shared, **told, "at": at, "number": event.id, "sighting": anomaly})
         if fault:
-            self._add(schema.faults, fault_row(node["id"], fault.key, fault, self._time(fault.at)))
+            self._take_fault(node, fault)
         if event.interruption and event.job is not None:
-            row = shared | self._interruption(event.interruption, run)
+            row = shared | self._interruption(event.interruption, run) | results.cells_of(event.interruption, at)
             if event.interruption.resumption:
                 self._add(schema.interruptions, row | {"node": schema.NO_NODE})
             else:
                 self._add(schema.interruptions, row) if run else self._amendments.append(row)
         self._set_service(node, event.facts.is_out, at)
+
+    def _take_fault(self, node: Row, fault: FaultFacts) -> None:
+        board = boards.of_fault(node["boards"], fault)
+        if earlier := self._rows[schema.faults].get((node["id"], word(fault.key))):
+            board = boards.filled(boards.decode(earlier["board"]), board)
+        self._add(schema.faults, fault_row(node["id"], fault.key, replace(fault, at=self._time(fault.at), board=board)))
 
     def _interruption(self, story: Interruption, run: RunFacts | None) -> Row:
         run = run or RunFacts("", "", "", 0, 0)
@@ -146,37 +168,38 @@ class _Batch:
             "launch": launch,
             "key": story.at,
             "at": self._time(story.at),
-            "seconds": story.seconds,
             "nodes": run.nodes,
             "gpus": run.gpus,
-            **{name: _word(getattr(run, name)) for name in ("target", "name", "partition")},
+            **{name: word(getattr(run, name)) for name in ("target", "name", "partition", "account")},
+            "user_name": word(run.user),
             "occasion": next(name for name, holds in occasions.items() if holds),
-            "story": as_json(story),
-            "is_restarted": story.is_restart,
         }
 
     def _set_service(self, node: Row, is_out: bool, at: float) -> None:
         if is_out != (node["out_since"] is not None):
             began = at if is_out else node["out_since"]
-            self._add(schema.outages, {"node": node["id"], "began": began, "ended": None if is_out else max(at, began)})
+            ended = None if is_out else max(at, began)
+            self._add(schema.outages, {"node": node["id"], "began": began, "ended": ended, "is_imported": False})
             node["out_since"] = at if is_out else None
 
     def _take_point(self, node: Row, point: Point) -> None:
         at = self._time(point.at)
         self._add(schema.points, {"node": node["id"], "at": at, "json": as_json(point)})
         self._rollups.add(node["id"], at, sums_of(point))
+        heats = (each for each in point.temperature if each is not None and self._now - at < _MAX_SAMPLE_AGE)
+        node["heat"] = max(heats, default=None)
 
     def _take_status(self, node: Row, report: Report) -> None:
         status, inventory, error = report.status, report.inventory, report.at - self._now
         fails = any(each.level == "failure" for each in status.findings)
         has_news = status.repairs or status.runs or status.budgets or status.problems or status.is_out or fails
         node.update(
-            {name: _word(getattr(inventory, name)) for name in ("zone", "region", "product")},
+            {name: word(getattr(inventory, name)) for name in ("zone", "region", "product")},
             # A node whose driver lists no GPU any more still belongs with its like.
-            model=_word(inventory.model) or node["model"],
+            model=word(inventory.model) or node["model"],
             gpus=inventory.gpus or node["gpus"],
-            versions=as_json({_word(part): _word(version) for part, version in sorted(inventory.versions.items())}),
-            mode=_word(status.mode),
+            versions=as_json({word(part): word(version) for part, version in sorted(inventory.versions.items())}),
+            mode=word(status.mode),
             status=as_json(status),
             score=status.score,
             is_wary=status.is_degraded,

@@ -32,8 +32,8 @@ class Pace:
 
 
 class Intake:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, choose: ingest.Chooser | None) -> None:
+        self._database, self._choose = database, choose
         self._queue: asyncio.Queue[_Waiting] = asyncio.Queue()
         self._waiting_bytes = 0
 
@@ -76,7 +76,7 @@ class Intake:
 
     def _write(self, reports: list[Report]) -> list[Receipt]:
         with self._database.writing() as connection:
-            return ingest.store(connection, reports, time.time())
+            return ingest.store(connection, reports, time.time(), choose=self._choose)
 
     def _can_write(self) -> bool:
         with contextlib.suppress(DatabaseError), self._database.writing():

@@ -28,6 +28,7 @@ def prune(database: Database, keep: Retention, now: float) -> None:
         by_node += [(each, keep.history) for each in (schema.faults.c.at, schema.interruptions.c.at)]
         by_node.append((schema.outages.c.ended, keep.history))
         by_time += [(each.c.began, keep.history) for each in (schema.days, schema.imported_days)]
+        by_time.append((schema.imports.c.ended, keep.history))
     with database.reading() as connection:
         nodes = [schema.NO_NODE, *connection.scalars(sql.select(schema.nodes.c.id).order_by("id"))]
         deletions = [

@@ -29,10 +29,11 @@ nodes = Table(
     metadata,
     Column("id", Integer, primary_key=True),
     Column("name", Text, nullable=False, unique=True),
-    *_all(Text, "source", "model", "zone", "region", "product", "versions", "mode", "status"),
+    *_all(Text, "source", "model", "zone", "region", "product", "versions", "mode", "status", "boards"),
     *_all(Integer, "gpus"),
     *_all(Boolean, "has_news", "is_wary", "has_drift"),
     *_all(Double, "first_at", "seen_at", "silent_at", "out_since", "score", "clock_error", nullable=True),
+    Column("heat", Double),  # of its hottest GPU, in its latest sample
     *_all(BigInteger, "event_id", "point_id", "lost_events", "lost_points"),
     *_all(Double, "event_at", "point_at"),
 )
@@ -53,7 +54,8 @@ faults = Table(
     _key("node", Integer),
     _key("key", Text),
     *_all(Double, "at"),
-    *_all(Text, "kind", "label", "explanation", "part", "phase", "verdict", "lines"),
+    *_all(Text, "kind", "label", "explanation", "part", "phase", "verdict", "lines", "board"),
+    Column("import_id", Integer),
     *_all(Boolean, "is_rated"),  # the GPU-hours in which it came are known
     Index("faults_by_time", "at"),
 )
@@ -68,12 +70,20 @@ interruptions = Table(
     *_all(BigInteger, "launch"),
     *_all(Integer, "nodes", "gpus"),
     *_all(BigInteger, "uid", nullable=True),
-    *_all(Text, "target", "name", "partition", "occasion", "story"),
+    *_all(Text, "target", "name", "partition", "user_name", "account", "occasion", "story", "result"),
     *_all(Text, "fault", nullable=True),
-    *_all(Boolean, "is_restarted"),
+    Column("checked_at", Double),  # see results.py
     Index("interruptions_by_time", "at"),
+    Index("interruptions_followed", "checked_at"),
 )
-outages = Table("outages", metadata, _key("node", Integer), _key("began", Double), Column("ended", Double))
+outages = Table(
+    "outages",
+    metadata,
+    _key("node", Integer),
+    _key("began", Double),
+    Column("ended", Double),
+    *_all(Boolean, "is_imported"),
+)
 points = Table(
     "points", metadata, _key("node", Integer), _key("at", Double), *_all(Text, "json"), sqlite_with_rowid=False
 )
@@ -90,9 +100,21 @@ imported_days = Table(
     *(_key(name, Text) for name in ("model", "zone", "region")),
     *_all(Double, "gpu_seconds"),
 )
+imports = Table(
+    "imports",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    *_all(Text, "files", "label", "model", "zone", "region", "faults"),  # `label` is the model as it was given
+    *_all(BigInteger, "began", "ended"),  # its whole days
+    *_all(Integer, "gpus"),
+    *_all(Integer, "fleet_size", "replaced_by", nullable=True),
+)
+slurm_out = Table("slurm_out", metadata, _key("name", Text), *_all(Text, "json"))  # the nodes that Slurm has out
+tasks = Table("tasks", metadata, _key("name", Text), Column("done_at", Double), *_all(Text, "problem"))
+outbox = Table("outbox", metadata, Column("id", Integer, primary_key=True), *_all(Double, "at"), *_all(Text, "json"))
 
 
 def new_node(name: str, source: str) -> dict[str, Any]:
     blanks = {Text: "", Boolean: False}
     row = {each.name: None if each.nullable else blanks.get(type(each.type), 0) for each in nodes.c[1:]}
-    return row | {"name": name, "source": source, "versions": "{}", "status": "{}"}
+    return row | {"name": name, "source": source, "versions": "{}", "status": "{}", "boards": "[]"}

@@ -1,5 +1,7 @@
 """From a fault in the sandbox to the dashboard in Chromium."""
 
+import contextlib
+import json
 import re
 import subprocess
 import sys
@@ -7,30 +9,18 @@ import time
 from urllib.parse import urlsplit
 
 import pytest
-from browser import chromium
-from cluster import wait_for
-from collector import Collector
+from browser import chromium, figure, follow, shown
+from cluster import JOBS, wait_for
+from collector import Collector, page
 
 from slurmrecover.core.model.job_history import read_history
 from slurmrecover.fleet import pages
+from slurmrecover.fleet.store.database import Database
 from slurmrecover.sandbox import dashboard
 
 pytestmark = pytest.mark.extended
 
 NAME = "<img src=x onerror=alert(1)>"
-READ = "return [...document.querySelectorAll(arguments[0])].map((each) => each.textContent)"
-
-
-def shown(browser, selector):
-    return browser.execute_script(READ, selector)
-
-
-def figure(browser, key):
-    return shown(browser, f"#{key} .value")[0]
-
-
-def follow(browser, selector):
-    browser.find_element("css selector", selector).click()
 
 
 @pytest.mark.timeout(400)  # the first run unpacks Chromium
@@ -97,6 +87,119 @@ def test_an_outage_on_either_side_loses_nothing_and_explain_hears_from_the_colle
         wait_for(lambda: timeline() == [event.text for event in cluster.events()])
         told = cluster.output("slurmrecover", "explain", job, node="n2")
         assert "Xid 48" in told and "Would have requeued" in told and "not heard" not in told
+
+
+WEBHOOK = "http://127.0.0.1:8099/"
+BY_MUNGE = {"munge": True, "munge_socket": "/run/munge/socket"}
+
+
+@contextlib.contextmanager
+def watched(cluster, path, *options):
+    """Yields what gives a page's figures and tables, from a collector that can ask Slurm."""
+    with contextlib.closing(Database(str(path))) as database:
+        dashboard.start_collector(cluster, path, *options)
+        yield lambda *route, **query: page(database, *route, now=time.time(), **query)
+
+
+def start_receiver(cluster):
+    (cluster.folder / "token").write_text("sesame")
+    (cluster.folder / "url").write_text(WEBHOOK)
+    cluster.output("sh", "-c", f"setsid {cluster.python} {JOBS / 'receiver.py'} >/dev/null 2>&1 &")
+    return ["--webhook-url-file=/run/sandbox/url", "--webhook-token-file=/run/sandbox/token", "--webhook-delay=0.5"]
+
+
+def posted(cluster):
+    lines = cluster.read("posted").split("\n")[:-1]
+    return [event for line in lines for event in json.loads(line.partition("\t")[2])["events"]]
+
+
+@pytest.mark.needs_root
+def test_an_import_is_followed_by_daemons_that_report_by_munge_of_a_job_with_nowhere_to_run(
+    make_cluster, run_cli, tmp_path
+):
+    (sheet := tmp_path / "faults.csv").write_text("Host,Date,Xid Code\nN1.site,2025-01-01,79\nn2,2025-03-31,48\n")
+    run_cli("fleet", "import", "--db", tmp_path / "db", "--model=H100", "--fleet-size=20", sheet, check=True)
+    settings = dashboard.SETTINGS | {"fleet": dashboard.SETTINGS["fleet"] | BY_MUNGE}
+    cluster = make_cluster(**settings, jobs={"start_timeout": 0})
+    options = ("--munge", "--munge-socket=/run/munge/socket", "--slurm-interval=0.5", *start_receiver(cluster))
+    with watched(cluster, tmp_path / "db", *options) as look:
+        job = cluster.start("--job-name=llama", "--account=vision", "--array=5", "--nodelist=n1")
+        cluster.output("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=no power")
+        cluster.output("scontrol", "update", "NodeName=n3", "State=DRAIN", "Reason=NHC: /scratch is full")
+        wait_for(lambda: [each["mode"] for each in look("/nodes")[1]["nodes"]] == ["act"] * 3)
+        wait_for(lambda: look("/")[0]["out"] == 2)
+        assert look("/")[0]["in_service"] == 1
+        assert {each["node"]: each["by"] for each in look("/")[1]["out"]} == {"n2": "root", "n3": "NHC"}
+        [model] = look("/trends", range="all")[1]["model"]
+        assert model["model"] == cluster.gpus("n1")[0].model != "H100" and round(model["rate"], 1) == 5.8
+
+        serial = cluster.gpus("n1")[0].serial
+        cluster.break_gpu("off-the-bus")
+        cluster.wait_for_event("job.queued")
+        latest = wait_for(lambda: [each for each in look("/")[1]["faults"] if each["result"] == "waiting"])[0]
+        assert (latest["job"], latest["user"]) == (int(job), "root")
+        assert 0 < look("/impact")[0]["lost_gpu_hours"] < look("/impact")[0]["lost_gpu_hours"]
+        [found] = look("/find", q="llama")[1]["jobs"]
+        assert (found["account"], found["array_id"]) == ("vision", f"{job}_5")
+        [repair] = look("/repairs")[1]["queue"]
+        assert (repair["serial"], repair["slot"], repair["part_number"]) == (serial, "1", "692-2G520-0200-000")
+
+        [told] = wait_for(lambda: [each for each in posted(cluster) if each["code"] == "job.queued"])
+        assert [told[key] for key in ("user", "account", "job_name", "array_id")] == [
+            "root",
+            "vision",
+            "llama",
+            f"{job}_5",
+        ]
+        cluster.output("scancel", job)
+        wait_for(lambda: look("/")[1]["faults"][0]["result"] == "cancelled")
+        assert look("/impact")[0]["retries"] == look("/")[0]["recoveries"] == 0
+
+
+@pytest.mark.slow
+def test_a_swapped_gpu_keeps_its_serial_and_a_cancel_during_the_wait_is_no_restart(make_cluster, tmp_path):
+    cluster = make_cluster(nodes=1, **dashboard.SETTINGS)
+    with watched(cluster, tmp_path / "db", "--slurm-interval=0") as look:
+        job, old = cluster.start(), cluster.gpus("n1")[0].serial
+        cluster.break_gpu("remap-failure")
+        cluster.wait_for_event("job.released")
+        wait_for(lambda: [each["result"] for each in look("/")[1]["faults"]] == ["waiting"])
+        cluster.output("scancel", job)
+        wait_for(
+            lambda: [(each["result"], each["must_act"]) for each in look("/")[1]["faults"]] == [("cancelled", "admin")]
+        )
+
+        cluster.swap_gpu("n1", 0)
+        cluster.reboot_through_slurm()
+        cluster.wait_for_event("node.resumed")
+        dashboard.start_collector(cluster, tmp_path / "db")  # the first went down with the node
+
+        [replaced] = wait_for(lambda: look("/")[0]["in_service"] and look("/repairs")[1]["replaced"])
+        assert (replaced["serial"], replaced["new_serial"]) == (old, cluster.gpus("n1")[0].serial)
+
+
+@pytest.mark.slow
+def test_nodes_leave_their_webhook_to_the_collector_and_post_by_themselves_while_it_is_away(make_cluster, tmp_path):
+    def resumed():
+        return sorted(each["node"] for each in posted(cluster) if each["code"] == "node.resumed")
+
+    webhook = {"url": WEBHOOK, "token_file": "/run/sandbox/token", "delay": 0.1}
+    cluster = make_cluster(nodes=2, webhook=webhook, **dashboard.SETTINGS)
+    inside = dashboard.start_collector(cluster, tmp_path / "db", *start_receiver(cluster), "--webhook-delay=8")
+    with Collector(tmp_path / "db") as collector:
+        wait_for(lambda: collector.json("/heat")["figures"]["nodes"] == 2)
+
+    for node in ("n1", "n2"):
+        cluster.break_gpu("contained-ecc", node)
+
+    wait_for(lambda: resumed() == ["n1", "n2"])
+    assert '"node":"n[1-2]"' in cluster.read("posted") and '"version":1,"node":"n1"' not in cluster.read("posted")
+    cluster.output("sh", "-c", f"kill -KILL {inside}")
+    job = cluster.start("--job-name=llama", "--nodelist=n1", gpus=4)
+    cluster.break_gpu("contained-ecc", gpu=1)
+    wait_for(lambda: resumed() == ["n1", "n1", "n2"])
+    assert {(each["job"], each["job_name"]) for each in posted(cluster) if each["job"]} == {(int(job), "llama")}
+    assert len({(each["node"], each["id"]) for each in posted(cluster)}) == len(posted(cluster))
 
 
 @pytest.mark.slow
