@@ -4,11 +4,12 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # The tests on Slurm mostly wait, and the others mostly compute. Each worker of those also imports PyTorch.
 ON_SLURM := $(BIN)/pytest --dist=worksteal --numprocesses=6 tests/slurm
-OFF_SLURM := $(BIN)/pytest --dist=worksteal --numprocesses=3 --ignore=tests/slurm --ignore=tests/guest
+OFF_SLURM := $(BIN)/pytest --dist=worksteal --numprocesses=3 --ignore=tests/slurm --ignore=tests/guest --ignore=tests/packages
 # The older libraries hide the newer ones, but not the plugins that those offer to pytest.
 OLDEST := PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist.plugin -p pytest_timeout
 
-.PHONY: demo dashboard test test-extended test-newest test-oldest test-all test-guest test-gpu gpu-wheels lint
+.PHONY: demo dashboard test test-extended test-newest test-oldest test-all test-guest test-packages test-gpu gpu-wheels lint
+.PHONY: packages man
 
 demo: .venv/base
 	$(BIN)/slurmrecover demo
@@ -34,10 +35,26 @@ test-oldest: .venv/oldest/ready
 test-all: lint .venv/frameworks
 	$(OFF_SLURM)
 	$(ON_SLURM)
-	$(MAKE) test-newest test-oldest test-guest MARKS='not needs_root'
+	$(MAKE) test-newest test-oldest test-guest test-packages MARKS='not needs_root'
 
 test-guest: .venv/dev
 	$(BIN)/pytest --exitfirst tests/guest
+
+test-packages: .venv/dev packages
+	$(BIN)/pytest --exitfirst tests/packages
+
+packages: .build/tools/ready
+	rm -f dist/slurmrecover*.deb dist/slurmrecover*.rpm
+	PATH="$(CURDIR)/.build/tools/bin:$$PATH" python packaging/build.py dist $(if $(RELEASE),--release $(RELEASE))
+
+man: .venv/base
+	$(BIN)/python packaging/man_pages.py dist/man
+
+.build/tools/ready:
+	@command -v micromamba >/dev/null || { echo "This needs micromamba on PATH; see docs/install.md." >&2; exit 1; }
+	micromamba create --quiet --yes --override-channels --channel conda-forge --prefix $(CURDIR)/$(@D) \
+		python rpm-tools binutils patchelf tar xz
+	touch $@
 
 # These two need no .venv, whose PyTorch may lack CUDA.
 test-gpu:

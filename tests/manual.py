@@ -6,6 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import click
+
+from slurmrecover.cli import main
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```\n", re.MULTILINE | re.DOTALL)
@@ -19,6 +23,17 @@ def blocks(language, page=None):
 def block(language, page, words):
     [found] = [each for each in blocks(language, page) if words in each]
     return found
+
+
+def options(command):
+    return [each for each in command.params if isinstance(each, click.Option) and not each.hidden]
+
+
+def leaves(command=main, path=()):
+    if not isinstance(command, click.Group):
+        return {" ".join(path): command}
+    below = (leaves(command.get_command(None, name), (*path, name)) for name in command.list_commands(None))
+    return {name: leaf for each in below for name, leaf in each.items()}
 
 
 def run_shell(script, folder):

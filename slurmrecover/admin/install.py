@@ -22,6 +22,9 @@ from slurmrecover.slurm.programs import SlurmPrograms
 from slurmrecover.system.resources import UNITS_PYTHON, bundled
 
 UNIT = Path("/etc/systemd/system/slurmrecover.service")
+PACKAGE_HOME = Path("/usr/lib/slurmrecover")  # of the .deb and the .rpm
+_PACKAGE_PYTHON = PACKAGE_HOME / "bin/python"
+_PACKAGE_UNIT = Path("/usr/lib/systemd/system") / UNIT.name
 NHC_CHECK = Path("/etc/nhc/scripts/slurmrecover.nhc")
 _ENABLING_LINK = UNIT.parent / "multi-user.target.wants" / UNIT.name
 _COMMAND = Path("/usr/local/bin/slurmrecover")
@@ -48,7 +51,7 @@ class Installer:
         self._files = InstalledFiles(self._root, dry_run, say)
 
     def install(self, python: Path | None, completions: Mapping[str, str]) -> None:
-        program = str(python or self._own_python())
+        program = str(python or self._nodes_python())
         if not re.fullmatch(r"/[^\n\"'\\$%]*", program):
             raise SlurmRecoverError(f"systemd cannot run {program!r}; use an absolute path without quotes, $ or %.")
         word = shlex.quote(program)
@@ -59,11 +62,17 @@ class Installer:
             ),
             loader.DEFAULT_PATH: _shipped("examples/config.yaml")._replace(is_the_sites=True),
             loader.DEFAULT_PATH.with_name("alerts.yaml"): _shipped("monitoring/alerts.yaml"),
+        }
+        in_package = {
             UNIT: File(_shipped("systemd/slurmrecover.service").text.replace(UNITS_PYTHON, word)),
             **{path: File(f"{completions[shell]}\n") for shell, path in _COMPLETIONS.items()},
         }
         if Path(program).parent != _COMMAND.parent:  # there, pip has put one already
-            files[_COMMAND] = File(f'#!/bin/sh\nexec {word} -I -m slurmrecover "$@"\n', is_program=True)
+            in_package[_COMMAND] = File(f'#!/bin/sh\nexec {word} -I -m slurmrecover "$@"\n', is_program=True)
+        # An earlier install's copies hide the package's. They are rewritten, since running scripts know their paths.
+        files |= {
+            path: file for path, file in in_package.items() if Path(program) != _PACKAGE_PYTHON or self._files.has(path)
+        }
         if has_nhc := self._files.at(NHC_CHECK.parents[1]).is_dir():
             files[NHC_CHECK] = _shipped("plugins/slurmrecover.nhc")
         self._files.put(files)
@@ -86,7 +95,8 @@ class Installer:
         state = self._state_folder()
         if self._is_live and not force:
             _require_idle()
-        has_systemd = self._is_live and Path("/run/systemd/system").is_dir() and UNIT.exists()
+        has_unit = UNIT.exists() or _PACKAGE_UNIT.exists()
+        has_systemd = self._is_live and Path("/run/systemd/system").is_dir() and has_unit
         if has_systemd:
             self._systemctl("disable", "--now", UNIT.name)
         site = self._site_hooks()
@@ -117,9 +127,16 @@ class Installer:
         if self._files.at(plugin.DEFAULT_PATH).exists():
             self._say(f"Take {plugin.DEFAULT_PATH} out of plugstack.conf and delete it, once no script uses --recover.")
 
-    def _own_python(self) -> Path:
-        python = Path(sys.executable)
-        return "/" / python.relative_to(self._root) if python.is_relative_to(self._root) else python
+    def _nodes_python(self) -> Path:
+        """An image's nodes have only what is in the image, so this machine's Python counts only if it is there too."""
+        own, usual = Path(sys.executable), Path(UNITS_PYTHON)
+        if own.is_relative_to(self._root):
+            return "/" / own.relative_to(self._root)
+        for python in (_PACKAGE_PYTHON, own, usual):
+            if all(os.path.lexists(f"{self._root}{each}") for each in (python, python.with_name("slurmrecover"))):
+                return python
+        self._say(f"The image has no slurmrecover yet. Install it into {usual.parents[1]} there, or give --python.")
+        return usual
 
     def _state_folder(self) -> Path:
         with contextlib.suppress(SlurmRecoverError):

@@ -45,6 +45,9 @@ class InstalledFiles:
     def is_empty(self) -> bool:
         return not self._manifest.files
 
+    def has(self, path: Path) -> bool:
+        return str(path) in self._manifest.files
+
     def at(self, path: Path | str) -> Path:
         found = self._root / Path(path).relative_to("/")
         # In an image, a link to an absolute path would lead to this machine's own files.

@@ -14,7 +14,9 @@ _dry_run_option = click.option("--dry-run", is_flag=True, help="Only say what wo
 @click.command()
 @_root_option
 @_dry_run_option
-@click.option("--python", type=click.Path(path_type=Path), help="The nodes' path of this Python, if it is another.")
+@click.option(
+    "--python", type=click.Path(path_type=Path), help="The nodes' Python. [default: this one, or the image's own]"
+)
 def install(root: Path, dry_run: bool, python: Path | None) -> None:
     """Lay out the unit, the hook and a config, and say what to add to slurm.conf. Run it after an upgrade too."""
     Installer(root, dry_run, click.echo).install(python, {shell: script_for(shell) for shell in SHELLS})

@@ -11,7 +11,8 @@ share() { mkdir -p "$2"; mount -t 9p -o trans=virtio,version=9p2000.L,ro,cache=l
 share host layers/host
 share packages layers/packages
 share root layers/root
-share venv opt/slurmrecover
+# The kernel's command line sets opt.
+for name in $(echo "$opt" | tr , ' '); do share "$name" "opt/$name"; done
 mkdir -p layers/upper layers/work layers/unmerged usr etc dev proc sys run root home var/log var/lib var/spool
 mkdir -m 1777 tmp var/tmp
 # Debian 12's packages still have files in /bin, /sbin and /lib.

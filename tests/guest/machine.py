@@ -17,7 +17,7 @@ from slurmrecover.sandbox.programs import DEBIAN_PACKAGES
 HERE = Path(__file__).parent
 PACKAGES = (
     *("qemu-system-x86", "linux-image-amd64", "busybox-static", "systemd", "dbus-daemon", "dbus-system-bus-common"),
-    *("dbus", "kmod", "nftables", "procps", *DEBIAN_PACKAGES),
+    *("dbus", "kmod", "nftables", "procps", "python3-apt", *DEBIAN_PACKAGES),
 )
 BOOT_MODULES = ("virtio_pci", "9pnet_virtio", "9p", "overlay")
 
@@ -36,8 +36,8 @@ class Guest:
         assert line, f"The guest does not answer:\n{(self.folder / 'console').read_text(errors='replace')[-5000:]}"
         return json.loads(line)
 
-    def run(self, script):
-        status, output = self.attempt(script)
+    def run(self, script, seconds=180):
+        status, output = self.attempt(script, seconds)
         assert status == 0, f"{script}\n{output}"
         return output.strip()
 
@@ -58,16 +58,17 @@ echo > /dev/udp/127.0.0.1/9""")
 
 
 @contextlib.contextmanager
-def running(folder, venv):
+def running(folder, **under_opt):
+    """Each folder is shared as /opt/NAME. `simulator` is a virtual environment of this release, for the GPUs."""
     packages = tools.unpacked("guest", *PACKAGES)
     kernel = next(packages.glob("boot/vmlinuz-*"))
     _write_initramfs(folder / "initramfs", packages)
     shutil.copytree(HERE / "root", folder / "root")
     (folder / "root/usr/local/lib").mkdir(parents=True, exist_ok=True)
     (folder / "root/usr/local/lib/libnvidia-ml.so.1").write_bytes(compiled_nvml())
-    shares = {"host": "/usr", "packages": packages, "venv": venv, "root": folder / "root"}
+    shares = {"host": "/usr", "packages": packages, "root": folder / "root"} | under_opt
     arguments = [
-        *("-accel", "tcg", "-cpu", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt", "-m", 1536, "-nodefaults", "-nic", "none"),
+        *("-accel", "tcg", "-cpu", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt", "-m", 2048, "-nodefaults", "-nic", "none"),
         *("-display", "none", "-no-reboot", "-serial", f"file:{folder}/console", "-serial", "stdio"),
         *(
             word
@@ -80,7 +81,7 @@ def running(folder, venv):
             "-initrd",
             folder / "initramfs",
             "-append",
-            "console=ttyS0 quiet panic=-1 mitigations=off",
+            f"console=ttyS0 quiet panic=-1 mitigations=off opt={','.join(under_opt)}",
         ),
     ]
     for tag, path in shares.items():

@@ -1,52 +1,20 @@
 """An admin's way from the wheel to the uninstall, on a real kernel under real systemd. Each test builds on the last."""
 
 import json
-import re
 
 import pytest
 
-from . import machine
+from . import machine, node
+from .node import AS_ADA, LOG, MAIN_PID, xid
 
 pytestmark = pytest.mark.timeout(900)
-CONFIG = """\
-mode: observe
-actions: {offline_pages: true}
-paths: {driver_proc: /run/hardware/proc, devices: /run/hardware/dev}
-gpus: {read_timeout: 60s}
-"""
-TRAINER = """\
-import os, time, numpy
-from slurmrecover import Checkpointer
-count = numpy.zeros(1)
-with Checkpointer("ckpt", {"count": count}, snapshot_every=1, persist_every="1h") as ckpt:
-    for step in ckpt.steps(10**6):
-        print("run", os.environ.get("SLURM_RESTART_COUNT", 0), "step", step, "has", int(count[0]), flush=True)
-        if "SLURM_RESTART_COUNT" in os.environ:
-            break
-        count += 1
-        time.sleep(2)
-"""
-AS_ADA = "cd /home/ada; setpriv --reuid=ada --regid=ada --init-groups"
-MAIN_PID = "systemctl show --value -p MainPID slurmrecover"
-LOG = "journalctl -u slurmrecover -o cat"
 
 
 @pytest.fixture(scope="module")
 def guest(tmp_path_factory, wheel_venv):
-    with machine.running(tmp_path_factory.mktemp("guest"), wheel_venv) as guest:
-        said = guest.run("/opt/slurmrecover/bin/python -m slurmrecover install")
-        hooks = "\n".join(re.findall(r"slurm\.conf: +(\S+)", said))
-        guest.run(f"echo '{hooks}' >> /etc/slurm/slurm.conf; echo '{CONFIG}' > /etc/slurmrecover/config.yaml")
-        guest.wait_until("test -S /run/hardware/driver.sock")
-        guest.run(re.search(r"systemctl daemon-reload.*", said)[0])
-        guest.run("systemctl restart slurmctld; systemctl start slurmd")
-        guest.wait_until("sinfo -h -o %T | grep -x idle")
+    with machine.running(tmp_path_factory.mktemp("guest"), slurmrecover=wheel_venv, simulator=wheel_venv) as guest:
+        node.install_from_opt(guest)
         yield guest
-
-
-def xid(guest, code, place=0):
-    address = guest.run("ls /run/hardware/proc/gpus").split()[place][:10]
-    return f"NVRM: Xid (PCI:{address}): {code}, pid=1, name=python,"
 
 
 def test_the_unit_is_ready_and_the_doctor_finds_only_that_the_root_is_in_memory(guest):
@@ -89,11 +57,7 @@ def test_a_reload_acts_and_a_page_is_really_taken_offline(guest):
 
 
 def test_the_keeper_outlives_the_daemon_and_the_step_and_an_ordinary_users_job_is_recovered(guest):
-    guest.run(f"cat > /tmp/trainer.py <<'END'\n{TRAINER}END")
-    script = "srun /opt/slurmrecover/bin/python /tmp/trainer.py"
-    submit = f"sbatch --parsable --requeue --gres=gpu:2 --open-mode=append -o out --wrap '{script}'"
-    job = guest.run(f"{AS_ADA} {submit}")
-    guest.wait_until("grep 'step 2' /home/ada/out")
+    job = node.start_trainer(guest)
     keeper = guest.run("pgrep -u ada -f slurmrecover.keeper")
     step = guest.run("cut -d: -f3 /proc/$(pgrep -n -u ada -f 'python /tmp/trainer')/cgroup")
     assert f"/job_{job}/step_0" in step
@@ -105,14 +69,9 @@ def test_the_keeper_outlives_the_daemon_and_the_step_and_an_ordinary_users_job_i
         guest.wait_until(f"[ $({MAIN_PID}) != {daemon} ] && systemctl is-active slurmrecover")
     assert "Watchdog timeout" in guest.run(LOG)
     assert guest.run("pgrep -u ada -f slurmrecover.keeper") == keeper
-    assert guest.run("find /home/ada/ckpt -name '*.receipt.json'") == ""
 
-    guest.printk(f"{xid(guest, 48)} An uncorrectable double bit error (DBE) has been detected on GPU.")
+    node.assert_a_fault_costs_the_trainer_nothing(guest)
 
-    resumed = guest.wait_until("grep '^run 1' /home/ada/out", seconds=240).split()
-    last = guest.run("grep 'run 0' /home/ada/out | tail -n 1").split()
-    assert resumed[3] == resumed[5] and int(resumed[3]) >= int(last[3]) > 2
-    guest.wait_until(f"{LOG} | grep 'back in service' && [ -z \"$(squeue -h)\" ]")
     assert guest.run("find /home/ada -printf '%u\\n' | sort -u") == "ada"
     entries = guest.run(f"journalctl -o cat SLURMRECOVER_JOB={job}")
     assert "Flushed job" in entries and "Drained" not in entries and "Reset GPU" in guest.run(LOG)
@@ -142,7 +101,7 @@ def test_a_drill_passes_and_the_uninstall_leaves_nothing(guest):
 
     assert "one stays that does nothing" in guest.run("slurmrecover uninstall")
     assert guest.attempt("systemctl is-active slurmrecover")[0] != 0
-    guest.run(f"{AS_ADA} srun true; sed -i /slurmrecover/d /etc/slurm/slurm.conf; systemctl restart slurmctld slurmd")
-    guest.wait_until("sinfo -h -o %T | grep -x idle")
+    guest.run(f"{AS_ADA} srun true")
+    node.take_the_hook_out_of_slurm(guest)
     guest.run("/opt/slurmrecover/bin/python -m slurmrecover uninstall --purge")
     assert guest.run("find /etc /var/lib /usr/local/bin /usr/local/share -iname '*slurmrecover*'") == ""

@@ -99,8 +99,35 @@ def test_a_link_in_an_image_does_not_lead_the_install_out_of_it(run_cli, tmp_pat
     assert "leads out of" in done.stderr and tree(tmp_path).keys() == {"image", "image/usr", "outside"}
 
 
+@pytest.mark.parametrize("home", ["/opt/slurmrecover", "/usr/lib/slurmrecover", sys.prefix, None])
+def test_an_image_gets_a_python_that_it_has_and_never_only_this_machines(run, tmp_path, home):
+    for name in ("python", Path(sys.executable).name, "slurmrecover") if home else ():
+        write(Path(f"{tmp_path}{home}/bin/{name}"), "")
+
+    said = run("install")
+
+    assert f"\n{home or '/opt/slurmrecover'}/bin/python" in (tmp_path / "etc/slurmrecover/hook").read_text()
+    assert ("The image has no slurmrecover yet" in said) == (home is None)
+    naming_ours = [name for name, content in tree(tmp_path).items() if content and sys.prefix.encode() in content]
+    assert bool(naming_ours) == (home == sys.prefix)
+
+
+@pytest.mark.parametrize("after_pip", [False, True])
+def test_beside_the_package_only_an_earlier_installs_unit_and_command_are_written(run, tmp_path, after_pip):
+    if after_pip:
+        run("install")
+
+    run("install", "--python", "/usr/lib/slurmrecover/bin/python")
+
+    naming_it = {name for name, content in tree(tmp_path).items() if content and b"/usr/lib/slurmrecover" in content}
+    assert naming_it == {"etc/slurmrecover/hook", *[UNIT, "usr/local/bin/slurmrecover"] * after_pip}
+    assert (tmp_path / "usr").exists() == after_pip
+    run("uninstall")
+    assert tree(tmp_path) == {}
+
+
 def test_the_installed_command_completes_in_bash(run, tmp_path):
-    run("install")
+    run("install", "--python", sys.executable)
     script = f". {tmp_path}/usr/local/share/bash-completion/completions/slurmrecover; COMP_WORDS=(slurmrecover d)"
     script += '; COMP_CWORD=1; _slurmrecover_completion slurmrecover; echo "${COMPREPLY[@]}"'
     path = {"PATH": f"{tmp_path}/usr/local/bin:{os.defpath}"}

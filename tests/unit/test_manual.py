@@ -7,7 +7,7 @@ import manual
 import pytest
 import torch
 import yaml
-from manual import FENCE, PAGES, ROOT
+from manual import FENCE, PAGES, ROOT, leaves, options
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
@@ -34,17 +34,6 @@ def find_command(words):
         command = command.get_command(None, name := words.pop(0))
         assert command, f"there is no command {name}"
     return command, words
-
-
-def options(command):
-    return [each for each in command.params if isinstance(each, click.Option) and not each.hidden]
-
-
-def leaves(command=main, path=()):
-    if not isinstance(command, click.Group):
-        return {" ".join(path): command}
-    below = (leaves(command.get_command(None, name), (*path, name)) for name in command.list_commands(None))
-    return {name: leaf for each in below for name, leaf in each.items()}
 
 
 @each_page

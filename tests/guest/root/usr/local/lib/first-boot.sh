@@ -12,7 +12,7 @@ for server in /usr/sbin/slurm*-wlm; do [ -e "$server" ] && ln -sf "$server" "${s
 for card in 2 3; do ln -s /dev/null /etc/nvidia$card; done
 cat >/usr/local/bin/nvidia-smi <<'END'
 #!/bin/sh
-exec python3 -IS /opt/slurmrecover/lib/python3*/site-packages/slurmrecover/sandbox/simulated/ask_driver.py smi "$@"
+exec python3 -IS /opt/simulator/lib/python3*/site-packages/slurmrecover/sandbox/simulated/ask_driver.py smi "$@"
 END
 chmod +x /usr/local/bin/nvidia-smi
 for idle in udevd udev-trigger modules-load sysusers hwdb-update binfmt journal-catalog-update; do
