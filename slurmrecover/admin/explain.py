@@ -121,7 +121,7 @@ def in_words(explanation: Explanation) -> str:
         count, f"Faults hit it {count} times"
     )
     if any(
-        each.hang or each.by_launcher or each.is_rerun or each.early or each.turned_away
+        each.hang or each.by_launcher or each.is_rerun or each.early or each.turned_away or each.evacuated
         for each in explanation.interruptions
     ):
         hits = f"It was interrupted {'once' if count == 1 else f'{count} times'}"
@@ -151,6 +151,7 @@ def paragraph(hit: Interruption, said: list[str], state: str | None = "RUNNING")
     culprit = "the hardware, or your code" if hit.doubtful else "the hardware or its driver, not your code"
     culprit = "unknown, since no hardware fault was seen" if hit.hang or hit.by_launcher or hit.failure else culprit
     culprit = "its time limit, and it asked to continue" if hit.continuation else culprit
+    culprit = "an admin needed the node, and nothing has failed" if hit.evacuated else culprit
     launch = f", launch {hit.launch}" if hit.launch else ""
     lines = [
         f"Run {hit.attempt + 1}{launch}, {_clock(hit.at)}: {hit.headline}.",

@@ -1,5 +1,7 @@
 """Which nodes are out of service, by Slurm's records alone, and what comes next for each."""
 
+import asyncio
+import time
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
@@ -8,6 +10,7 @@ from msgspec import Struct
 from slurmrecover.core.model.slurm import (
     DOWN_BY_SLURM,
     EVACUATED_PREFIX,
+    HELD_REASON,
     REASON_PREFIX,
     NodeGroup,
     Reservation,
@@ -47,36 +50,33 @@ class OutNode(Struct, frozen=True):
 
 async def list_out(slurm: SlurmCommands) -> list[OutNode]:
     """Those that wait for a person come first, and then the oldest."""
-    groups = await slurm.nodes()
-    listed = await slurm.reservations() if any("maintenance" in each.flags for each in groups) else {}
-    sites = {
-        node: name
-        for name, each in listed.items()
-        if "MAINT" in each.flags and not is_ours(name)
-        for node in expand(each.node_list)
-    }
-    found = {each.node: each for group in groups for each in _out_of(group, listed, sites)}
+    groups, listed = await asyncio.gather(slurm.nodes(), slurm.reservations())
+    found = {each.node: each for each in _reserved(listed)}
+    found |= {each.node: each for group in groups for each in _out_of(group)}
     return sorted(found.values(), key=lambda each: (not each.needs_person, each.since or 0.0))
 
 
-def _out_of(group: NodeGroup, listed: Mapping[str, Reservation], sites: Mapping[str, str]) -> Iterator[OutNode]:
-    if group.out_of_service or "not_responding" in group.flags:
+def _out_of(group: NodeGroup) -> Iterator[OutNode]:
+    """Not one that only fails to respond, as each does for a moment after its resume."""
+    if group.out_of_service:
         reason, since = printable(group.reason), group.since_wall
-        if not group.out_of_service:  # from 24.11 a node that was resumed still shows its old reason
-            reason, since = DOWN_BY_SLURM[0], None
         kind, state = _kind(reason), _state(group)
         by = {"repair": "slurmrecover", "quarantine": "slurmrecover", "slurm": "Slurm", "nhc": "NHC"}.get(kind)
         facts = (state, kind, by or group.user, reason, since, _NEXT[kind], kind in _FOR_A_PERSON)
         yield from (OutNode(name, *facts) for name in group.names)
-    elif "maintenance" in group.flags:
-        for name in group.names:
-            if hold := listed.get(maintenance_hold(name)):
-                reason, then = f"{EVACUATED_PREFIX} it was out already at the time", _NEXT["maintenance"]
-            elif hold := listed.get(sites.get(name, "")):
-                reason, then = f"the reservation {sites[name]}", f"it returns at {local_time(hold.ends_wall)}"
-            else:
-                continue  # a job's fence, for a moment
-            yield OutNode(name, "reserved", "maintenance", "root", reason, hold.starts_wall, then, False)
+
+
+def _reserved(listed: Mapping[str, Reservation]) -> Iterator[OutNode]:
+    """A node's own state shows such a reservation only after a while. A job's fence may have the same flag."""
+    for name, each in listed.items():
+        if name == maintenance_hold(each.node_list):
+            reason, then = HELD_REASON, _NEXT["maintenance"]
+        elif "MAINT" in each.flags and not is_ours(name) and each.starts_wall <= time.time() < each.ends_wall:
+            reason, then = f"the reservation {printable(name)}", f"it returns at {local_time(each.ends_wall)}"
+        else:
+            continue
+        for node in expand(each.node_list):
+            yield OutNode(node, "reserved", "maintenance", "an admin", reason, each.starts_wall, then, False)
 
 
 def _kind(reason: str) -> Kind:

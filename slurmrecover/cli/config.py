@@ -3,6 +3,8 @@ from pathlib import Path
 import click
 
 from slurmrecover.config.loader import DEFAULT_PATH, load
+from slurmrecover.config.secrets import leaks
+from slurmrecover.config.yaml_file import ConfigError
 from slurmrecover.protocol import client
 from slurmrecover.protocol import daemon as wire
 from slurmrecover.rules.book import Rulebook
@@ -19,6 +21,8 @@ def check(file: Path) -> None:
     """Say what is wrong with FILE, or with the installed config."""
     settings = load(file)
     Rulebook(settings.rules)
+    if found := list(leaks(settings, file)):
+        raise ConfigError("\n".join(found))
     click.echo(f"{file} is valid. The mode is {settings.mode.value}.")
 
 

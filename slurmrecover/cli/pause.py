@@ -1,6 +1,6 @@
 import click
 
-from slurmrecover.admin import cluster_pause
+from slurmrecover.admin.cluster import pause as cluster_pause
 from slurmrecover.cli.output import json_option, print_json
 from slurmrecover.protocol import client
 from slurmrecover.protocol import daemon as wire

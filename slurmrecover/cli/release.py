@@ -1,36 +1,24 @@
-import time
-
 import click
 
+from slurmrecover.admin.cluster import release as releasing
+from slurmrecover.cli import targets
 from slurmrecover.cli.output import json_option, print_json
-from slurmrecover.errors import SlurmRecoverError
-from slurmrecover.protocol import client
-from slurmrecover.protocol import daemon as wire
-from slurmrecover.system.text import printable
-
-_CHECKING = ("verifying", "testing", "resuming", "keeping-out")
+from slurmrecover.config.loader import slurm_settings
+from slurmrecover.slurm.commands import SlurmCommands
+from slurmrecover.system import event_loop
 
 
 @click.command()
+@targets.nodes_argument
 @json_option
-def release(as_json: bool) -> None:
-    """Verify a node that you have repaired, and return it to service."""
-    seen = max((event.id for event in client.ask(wire.AskEvents(limit=1), wire.Events).events), default=0)
-    status = before = client.ask(wire.Release(), wire.Status)
-    while True:
-        for event in client.ask(wire.AskEvents(after=seen), wire.Events).events:
-            seen = event.id
-            click.echo(printable(event.text), err=as_json)
-        if not any(incident.phase in _CHECKING for incident in status.incidents):
-            break
-        time.sleep(0.2)
-        status = client.ask(wire.AskStatus(), wire.Status)
-    if as_json:
+def release(nodes: list[str], as_json: bool) -> None:
+    """Verify nodes after their repair or maintenance, and return them to service.
+
+    Without NODELIST, it is this node. Exits with 1 if any stays out for a fault.
+    """
+    daemons, say = targets.daemons(), targets.say_for(nodes, to_errors=as_json)
+    work = releasing.release(SlurmCommands(slurm_settings()), daemons, nodes or [daemons.here], say)
+    statuses, problems = event_loop.run(work)
+    for status in statuses.values() if as_json else ():
         print_json(status)
-    elif not before.incidents:
-        click.echo(f"Nothing of slurmrecover's keeps {status.node} out.")
-    for incident in status.incidents:
-        raise SlurmRecoverError(
-            f"{status.node} is not released: {incident.verdict or f'its repair is {incident.phase}'}. "
-            "Repair it or reboot the node, and run this again."
-        )
+    targets.fail_for(nodes, problems)

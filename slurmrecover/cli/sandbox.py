@@ -54,6 +54,7 @@ def prepare(slurm_release: str | None) -> None:
 @click.option("--accounting", is_flag=True, help="Run slurmdbd on MariaDB, and enforce its limits.")
 @click.option("--block-size", default=0, type=click.IntRange(0), help="Use topology/block, with so many nodes a block.")
 @click.option("--preemption", is_flag=True, help="Add the partition low, whose jobs the others preempt.")
+@click.option("--stateless", is_flag=True, help="Have each node lose its journal when it goes down.")
 @click.option("--stepmgr", is_flag=True, help="Have each job's first node manage its steps.")
 @click.option("--maintenance-in", default=0, type=click.IntRange(0), metavar="MINUTES", help="Reserve all nodes then.")
 @click.option(

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from slurmrecover.config import yaml_file
+from slurmrecover.config.checks import CHECKS
 from slurmrecover.config.schema import Config, Slurm
 from slurmrecover.config.yaml_file import ConfigError
 
@@ -48,4 +49,4 @@ def slurm_settings() -> Slurm:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    return yaml_file.read(path, Config)
+    return yaml_file.read(path, Config, checks=CHECKS)

@@ -14,9 +14,10 @@ class WithheldError(Exception):
     """Its message completes the sentence "Would have ..., but"."""
 
 
-def require(config: Config, deed: Deed | None, partitions: Sequence[str] | None = None, is_drill: bool = False) -> None:
+def require(config: Config, deed: Deed | None, partitions: Sequence[str] | None = None, is_asked: bool = False) -> None:
+    """What a person has asked for by a command, as a drill or an evacuation, is done in the mode observe too."""
     allowed = config.actions
-    if config.mode is not Mode.ACT and not (is_drill and config.mode is Mode.OBSERVE):
+    if config.mode is not Mode.ACT and not (is_asked and config.mode is Mode.OBSERVE):
         raise WithheldError(f"the mode is {config.mode.value}")
     if deed and not getattr(allowed, deed):
         raise WithheldError(f"actions.{deed} is off")

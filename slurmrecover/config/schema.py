@@ -52,6 +52,7 @@ class Budgets(Section, frozen=True):
     drain_percent: Annotated[float, Meta(ge=0, le=100)] = 5.0
     drain_window: Deadline = 86400.0
     kills: Count = 10
+    tests: Count = 8
     resets: Count = _POLICY.resets
     reboots: Count = _POLICY.reboots
     window: Deadline = _POLICY.budget_window
@@ -65,6 +66,7 @@ class Repair(Section, frozen=True):
     settle: Duration = _POLICY.settle
     check: CommandLine | None = None
     check_timeout: Deadline = 900.0
+    check_interval: Duration = 0.0
     reboot_timeout: Deadline = 900.0
     probation: Duration = _POLICY.probation
     page_errors: Annotated[int, Meta(ge=1)] = _POLICY.page_errors
@@ -85,6 +87,7 @@ class Jobs(Section, frozen=True):
     stuck_timeout: Deadline = _POLICY.stuck_timeout
     hold_limit: Duration = 300.0
     boost: bool = _POLICY.boost
+    mail: bool = True
     start_timeout: Duration = 600.0
     poison_margin: Duration = _POLICY.poison_margin
 
@@ -154,6 +157,12 @@ class Slurm(Section, frozen=True):
     @property
     def node_name(self) -> str:
         return self.node or os.uname().nodename.partition(".")[0]
+
+
+class Ssh(Section, frozen=True):
+    command: CommandLine | None = None
+    program: str | None = None
+    fanout: Annotated[int, Meta(ge=1, le=256)] = 64
 
 
 class Metrics(Section, frozen=True):
@@ -243,6 +252,7 @@ class Config(Section, frozen=True):
     health: Health = Health()
     weights: Weights = Weights()
     slurm: Slurm = Slurm()
+    ssh: Ssh = Ssh()
     metrics: Metrics = Metrics()
     webhook: Webhook = Webhook()
     fleet: Fleet = Fleet()

@@ -2,6 +2,8 @@
 
 import difflib
 import re
+from collections import Counter
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
@@ -13,6 +15,9 @@ from slurmrecover.core.model.options import parse_duration
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.system.text import decode
 
+_MAX_BYTES, _MAX_VALUES, _MAX_DEPTH = 256 * 1024, 10_000, 16
+_MAX_PROBLEMS, _MAX_QUOTED = 20, 200
+Checks = Mapping[str, Callable[[Any], None]]  # by dotted key
 _DURATION, _WORDS = {"duration": True}, {"words": True}
 Duration = Annotated[float, Meta(ge=0, le=30 * 86400, extra=_DURATION)]
 Deadline = Annotated[float, Meta(gt=0, le=30 * 86400, extra=_DURATION)]
@@ -27,10 +32,15 @@ class Section(Struct, frozen=True, forbid_unknown_fields=True):
     """A mapping in a file of settings."""
 
 
-def read(path: Path, root: type[Section], what: str = "config") -> dict[str, Any]:
+def read(path: Path, root: type[Section], what: str = "config", checks: Checks | None = None) -> dict[str, Any]:
     """The settings that the file gives, checked, as plain data."""
     try:
-        document = yaml.compose(decode(path.read_bytes()), yaml.SafeLoader)
+        with path.open("rb") as file:
+            if len(data := file.read(_MAX_BYTES + 1)) > _MAX_BYTES:
+                raise ConfigError(
+                    f"{path} has over {_MAX_BYTES // 1024} KiB, which no {what} needs; is it the right file?"
+                )
+        document = _Loader(decode(data)).get_single_node()
     except OSError as error:
         raise ConfigError(f"Cannot read the {what} {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
@@ -39,20 +49,46 @@ def read(path: Path, root: type[Section], what: str = "config") -> dict[str, Any
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = "indent with spaces, not tabs" if "'\\t'" in str(error.problem) else error.problem
-        raise ConfigError(f"{path}, line {mark.line + 1 if mark else 1}: this is not YAML ({problem}).") from None
+        said = problem if isinstance(error, _TooMuchError) else f"this is not YAML ({str(problem)[:_MAX_QUOTED]})"
+        raise ConfigError(f"{path}, line {mark.line + 1 if mark else 1}: {said}.") from None
     except yaml.YAMLError:
         raise ConfigError(f"{path} holds control characters; save it as plain UTF-8 text.") from None
-    checker = _Checker(path, root)
+    checker = _Checker(path, root, checks or {})
     settings = checker.section(document, root, "") if document else {}
     if checker.problems:
         raise ConfigError("\n".join(checker.problems))
     return settings
 
 
+class _TooMuchError(yaml.MarkedYAMLError):
+    pass
+
+
+class _Loader(yaml.SafeLoader):
+    """Bounds the work of all that follows. An alias counts as what it stands for."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth, self._count, self._sizes = 0, 0, dict[int, int]()
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        mark, before, self._depth = self.get_mark(), self._count, self._depth + 1
+        if self._depth > _MAX_DEPTH:
+            raise _TooMuchError(problem=f"this is nested over {_MAX_DEPTH} deep; no setting is", problem_mark=mark)
+        is_alias, node = self.check_event(yaml.AliasEvent), super().compose_node(parent, index)
+        self._count += self._sizes.get(id(node), _MAX_VALUES + 1) if is_alias else 1  # unknown: it holds itself
+        self._sizes.setdefault(id(node), self._count - before)
+        if self._count > _MAX_VALUES:
+            raise _TooMuchError(problem=f"there are over {_MAX_VALUES:,} values; shorten it", problem_mark=mark)
+        self._depth -= 1
+        return node
+
+
 class _Checker:
     """Walks the YAML nodes rather than their values, because only nodes know their line."""
 
-    def __init__(self, path: Path, root: type[Section]) -> None:
+    def __init__(self, path: Path, root: type[Section], checks: Checks) -> None:
+        self._checks = checks
         self.problems: list[str] = []
         self._path = path
         self._keys = all_keys(root)
@@ -109,14 +145,22 @@ class _Checker:
             else:
                 value = yaml.SafeLoader("").construct_document(node)
             checked = msgspec.convert(value, kind, strict=False)  # templates quote numbers
-            if isinstance(checked, tuple) and (repeated := [each for each in checked if checked.count(each) > 1]):
+            if isinstance(checked, tuple) and (repeated := [it for it, times in Counter(checked).items() if times > 1]):
                 raise ValueError(f"it lists {repeated[0]} twice")
-            return msgspec.to_builtins(checked)
         except (ValueError, yaml.YAMLError, msgspec.ValidationError) as error:
             self._report(node, f"{key!r}: {_advice(info, node, error)}")
             return None
+        try:
+            self._checks[key](checked) if checked and key in self._checks else None
+        except ValueError as error:
+            self._report(node, f"{key!r}: {error}")
+        return msgspec.to_builtins(checked)
 
     def _report(self, node: yaml.Node, problem: str) -> None:
+        if len(self.problems) == _MAX_PROBLEMS:
+            raise ConfigError("\n".join([*self.problems, "There are more mistakes; fix these first."]))
+        if len(problem) > 2 * _MAX_QUOTED:
+            problem = f"{problem[:_MAX_QUOTED]} ... {problem[-_MAX_QUOTED:]}"
         ending = "" if problem.endswith("?") else "."
         self.problems.append(f"{self._path}, line {node.start_mark.line + 1}: {problem}{ending}")
 
@@ -144,7 +188,9 @@ def all_keys(root: type[Section]) -> list[str]:
 def _suggest_key(key: str, prefix: str, siblings: list[str], keys: list[str]) -> str:
     everywhere = {full.rpartition(".")[2]: full for full in keys}
     everywhere |= {name: prefix + name for name in siblings}
-    if close := difflib.get_close_matches(key.lower().replace("-", "_").rpartition(".")[2], everywhere, n=1):
+    if close := difflib.get_close_matches(
+        key[:_MAX_QUOTED].lower().replace("-", "_").rpartition(".")[2], everywhere, n=1
+    ):
         section, _, name = everywhere[close[0]].rpartition(".")
         if section == prefix.rstrip("."):
             return f"did you mean {name!r}?"

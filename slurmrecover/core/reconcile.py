@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from slurmrecover.core.health import history
 from slurmrecover.core.incidents import pages
-from slurmrecover.core.model.actions import Action, Note, Poison, ProbeNodes, Survey
+from slurmrecover.core.model.actions import Action, AwaitSave, Note, Poison, ProbeNodes, Survey
 from slurmrecover.core.model.events import PauseSet, Released, Started
 from slurmrecover.core.model.faults import UNCLEAN_BOOT, Culprit, Diagnosis, Fault, Remedy, Rung, Scope
 from slurmrecover.core.model.job_history import some
@@ -24,13 +24,14 @@ def on_start(state: NodeState, event: Started, now: float) -> Iterator[Action]:
     rebooted = state.boot != event.boot
     is_unclean = rebooted and history.on_boot(state, event.wall)
     state.has_stopped = False
+    state.is_new |= state.node != event.node  # or an image has brought another node's along
     state.node, state.boot, state.policy, state.gpus = event.node, event.boot, event.policy, event.gpus
     state.epoch = event.wall - now
     yield from pages.apply_again(state)
     if rebooted:
         lost = sorted(state.jobs)
         yield from _after_reboot(state, now)
-        yield from _after_unclean_boot(state, lost, now) if is_unclean else ()
+        yield from after_unclean_boot(state, lost, now) if is_unclean else ()
         return
     for incident in state.incidents.values():
         incident.settles_at = None
@@ -44,6 +45,8 @@ def on_start(state: NodeState, event: Started, now: float) -> Iterator[Action]:
         job.seeks_room = job.waits_at_prolog = job.awaits_limit = job.is_under_review = False
         if job.suspicion:
             yield ProbeNodes(job.id, job.suspicion)
+        if job.evacuation:
+            yield AwaitSave(job.id)
         if job.suspect_since is not None:
             yield Poison(job.id, job.suspect_since)
 
@@ -66,10 +69,10 @@ def _after_reboot(state: NodeState, now: float) -> Iterator[Action]:
         incident.faults = tuple(replace(fault, at=0.0, again=0.0) for fault in incident.faults)
         incident.surveying, incident.last_at, incident.blockers = False, 0.0, frozenset()
         incident.drained_at = None if incident.drained_at is None else 0.0
-        yield from _check_after_reboot(state, incident, now)
+        yield from check_after_reboot(state, incident, is_our_reboot(incident), now)
 
 
-def _after_unclean_boot(state: NodeState, jobs: list[int], now: float) -> Iterator[Action]:
+def after_unclean_boot(state: NodeState, jobs: list[int], now: float) -> Iterator[Action]:
     """It is verified without a drain, since a power cut brings all nodes back at once. An open repair does that too."""
     if (incident := next(iter(state.open_repairs()), None)) is None:
         state.incident_count += 1
@@ -81,13 +84,16 @@ def _after_unclean_boot(state: NodeState, jobs: list[int], now: float) -> Iterat
     yield from repair.fire(state, incident, Trigger.WENT_DOWN, now)
 
 
-def _check_after_reboot(state: NodeState, incident: Incident, now: float) -> Iterator[Action]:
+def is_our_reboot(incident: Incident) -> bool:
+    return incident.rung is Rung.REBOOT and incident.phase in (RepairPhase.REBOOTING, *repair.CHECKING)
+
+
+def check_after_reboot(state: NodeState, incident: Incident, was_ours: bool, now: float) -> Iterator[Action]:
     incident.gpu = next((gpu for gpu in state.gpus if gpu.pci == incident.pci), None)
     is_swapped = incident.gpu is not None and all(gpu.uuid != incident.uuid for gpu in state.gpus)
     if is_swapped:
         incident.before, incident.last_known, incident.quarantined = None, None, False
     if incident in state.faulty_parts() and not incident.quarantined:  # a reboot is not what a quarantine waits for
-        was_ours = incident.rung is Rung.REBOOT and incident.phase in (RepairPhase.REBOOTING, *repair.CHECKING)
         incident.by_hand, incident.rung = is_swapped or not was_ours, Rung.REBOOT
         if incident.by_hand and not incident.ports:
             escalation.note_attempt(state, incident, now)
@@ -100,6 +106,9 @@ def on_release(state: NodeState, event: Released, now: float) -> Iterator[Action
     """The parts start a new history, with a probation. The pages' addresses may mean other memory now."""
     state.offline_pages, state.page_errors = (), {}
     yield Note("daemon.release-asked", "An admin has asked to release the node.")
+    if event.evacuated_for:
+        yield from repair.end_maintenance(state, event.evacuated_for, now)
+        return
     if event.is_drained and not state.open_repairs():
         yield from repair.adopt_drain(state, now)
     for incident in state.open_repairs():

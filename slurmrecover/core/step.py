@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from slurmrecover.core import jobs, reconcile
+from slurmrecover.core import jobs, node_comment, reconcile
 from slurmrecover.core.health import history
 from slurmrecover.core.incidents import anomalies, attribution, correlate, dead_nodes, pages, synthetic_faults
 from slurmrecover.core.model import actions as act
@@ -15,7 +15,7 @@ from slurmrecover.core.model.actions import (
 )
 from slurmrecover.core.model.faults import Remedy
 from slurmrecover.core.model.state import Incident, NodeState, RecoveryPhase, RepairPhase
-from slurmrecover.core.recovery import first_step, in_place, migration, reruns
+from slurmrecover.core.recovery import evacuation, first_step, in_place, migration, reruns
 from slurmrecover.core.recovery import machine as recovery
 from slurmrecover.core.recovery.table import Trigger as RecoveryTrigger
 from slurmrecover.core.repair import machine as repair
@@ -80,6 +80,17 @@ def _handle(state: NodeState, event: events.Event, now: float) -> Iterator[Actio
             yield from reconcile.on_pause(state, event, now)
         case events.Released():
             yield from reconcile.on_release(state, event, now)
+        case events.EvacuationAsked(job_id, asked) if job := state.jobs.get(job_id):
+            yield from evacuation.on_request(job, asked)
+        case events.Recalled(node) if state.is_new:
+            yield from node_comment.recall(state, node, now)
+        case events.WentDown():
+            history.on_unclean_boot(state, state.epoch + now)
+            yield from reconcile.after_unclean_boot(state, [], now)
+        case events.CommentStored(digest):
+            state.comment_digest = digest
+        case events.Tested():
+            state.tested_wall = state.epoch + now
         case events.Scored():
             yield from migration.on_score(state, event)
         case events.Subsided():
@@ -131,6 +142,11 @@ def _on_result(state: NodeState, action: act.Answered, result: Result, now: floa
             yield from pages.on_result(state, action, result)
         case act.SeekRoom(job_id) if job := state.jobs.get(job_id):
             yield from migration.on_room(state, job, result, now)
+        case act.AwaitSave(job_id) if job := state.jobs.get(job_id):
+            yield from evacuation.on_ready(state, job, result, now)
+        case act.MailOwner(record) if result.outcome is Outcome.FAILED:
+            text = f"Could not mail the owner of job {record.whole}: {result.detail}"
+            yield Note("job.not-mailed", text, job=record.id, uid=record.uid)
         case act.CheckAtProlog(job_id) if job := state.jobs.get(job_id):
             yield from migration.on_prolog_check(state, job, result, now)
 

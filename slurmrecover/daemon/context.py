@@ -101,9 +101,9 @@ class Context:
     def config(self) -> Config:
         return self.settings.now
 
-    def may_finish(self, is_drill: bool) -> bool:
+    def may_finish(self, is_asked: bool) -> bool:
         """What a recovery has begun, which a pause does not forbid."""
-        return (is_drill or self.config.mode is not Mode.OBSERVE) and self.config.actions.requeue
+        return (is_asked or self.config.mode is not Mode.OBSERVE) and self.config.actions.requeue
 
     async def write_history(self, job: JobRecord, entry: Interruption) -> None:
         """The comment is rewritten whole, so `job` must be from a fresh look."""

@@ -18,7 +18,11 @@ from slurmrecover.core.step import step
 from slurmrecover.daemon.actions.dead_nodes import end_step_daemons, probe_nodes
 from slurmrecover.daemon.actions.dead_ranks import watch_ranks
 from slurmrecover.daemon.actions.drains import Drains
+from slurmrecover.daemon.actions.evacuation import await_save
+from slurmrecover.daemon.actions.gpu_tests import GpuTests
+from slurmrecover.daemon.actions.mail import Mail
 from slurmrecover.daemon.actions.migration import seek_room
+from slurmrecover.daemon.actions.node_comment import NodeComment
 from slurmrecover.daemon.actions.post_requeue import PostRequeue
 from slurmrecover.daemon.actions.recovery import RecoveryActions
 from slurmrecover.daemon.actions.repair import RepairActions
@@ -49,10 +53,13 @@ class Executor:
         self.gate = Gate(settings, slurm, lambda: self.state, self.dispatch)
         self.settings, self.journal, self.slurm = settings, journal, slurm
         context = Context(node, settings, slurm, host, self.gate, self.changed, lambda: self.state, self._make_durable)
-        self._context = context
+        self.context = context
         self.local_jobs = LocalJobs(context)
         self.drains = Drains(context, self.dispatch)
-        self._repair = RepairActions(context, self.drains, self.local_jobs)
+        self.comment = NodeComment(context, self.drains, self.dispatch)
+        self._repair = RepairActions(context, self.drains, self.local_jobs, self.comment)
+        self.gpu_tests = GpuTests(context, self._repair, self.dispatch)
+        self._mail = Mail(context)
         self._recovery = RecoveryActions(context, self.drains)
         self._post_requeue = PostRequeue(context)
         self._reruns = Reruns(context, self.local_jobs)
@@ -157,16 +164,24 @@ class Executor:
             case act.AwaitRelease(each):
                 return f"incident {each.id}", "awaiting-release", partial(repair.await_release, each)
             case act.WatchRanks(record):
-                return f"ranks of job {record.id}", "watching-ranks", partial(watch_ranks, self._context, work)
+                return f"ranks of job {record.id}", "watching-ranks", partial(watch_ranks, self.context, work)
             case act.ProbeNodes(job):
-                return f"nodes of job {job}", "probing", partial(probe_nodes, self._context, self.local_jobs, work)
+                return f"nodes of job {job}", "probing", partial(probe_nodes, self.context, self.local_jobs, work)
             case act.EndStepDaemons(job):
-                return f"steps of job {job}", "ending-step-daemons", partial(end_step_daemons, self._context, job)
+                return f"steps of job {job}", "ending-step-daemons", partial(end_step_daemons, self.context, job)
             case act.OfflinePages(pages, again):
                 subject = "known bad pages" if again else f"page {pages[0]:#x}"
                 return subject, "offlining", partial(repair.take_offline, work)
             case act.SeekRoom(job):
-                return f"move of job {job}", "seeking-room", partial(seek_room, self._context, self.local_jobs, job)
+                return f"move of job {job}", "seeking-room", partial(seek_room, self.context, self.local_jobs, job)
+            case act.AwaitSave(job):
+                return (
+                    f"evacuation of job {job}",
+                    "awaiting-save",
+                    partial(await_save, self.context, self.local_jobs, job),
+                )
+            case act.MailOwner(record):
+                return f"mail of job {record.id}", "mailing", partial(self._mail.send, work)
             case act.CheckAtProlog(job):
                 return f"prolog of job {job}", "checking", repair.survey
             case act.AwaitTimeLimit(job):
@@ -186,4 +201,4 @@ class Executor:
             case act.RecordAnomalies(job, anomalies):
                 return f"{anomalies[-1].kind} of job {job}", "recording", partial(later.record_anomalies, work)
             case act.Poison(job, since):
-                return f"keeper of job {job}", "poisoning", partial(self._context.host.poison, job, since)
+                return f"keeper of job {job}", "poisoning", partial(self.context.host.poison, job, since)

@@ -43,20 +43,20 @@ class Gate:
         return Mode.PAUSED if state.paused or state.cluster_paused else self._settings.now.mode
 
     def check(
-        self, deed: permission.Deed | None, partitions: Sequence[str] | None = None, is_drill: bool = False
+        self, deed: permission.Deed | None, partitions: Sequence[str] | None = None, is_asked: bool = False
     ) -> None:
         """By what is known, without asking Slurm."""
         if self._state().paused:
             raise permission.WithheldError("the mode is paused")
-        permission.require(self._settings.now, deed, partitions, is_drill)
+        permission.require(self._settings.now, deed, partitions, is_asked)
 
     async def require(
-        self, deed: permission.Deed | None, partitions: Sequence[str] | None = None, is_drill: bool = False
+        self, deed: permission.Deed | None, partitions: Sequence[str] | None = None, is_asked: bool = False
     ) -> None:
-        self.check(deed, partitions, is_drill)
+        self.check(deed, partitions, is_asked)
         if PAUSE in await self.reservations():
             raise permission.WithheldError("the whole cluster is paused")
-        self.check(deed, partitions, is_drill)
+        self.check(deed, partitions, is_asked)
 
     async def reservations(self, age: float = PAUSE_SECONDS) -> dict[str, Reservation]:
         """As of a moment ago, since the steps of one recovery come within milliseconds."""

@@ -249,12 +249,15 @@ class Journal:
             found.samples += filter(None, [unpack_sample(packed)])
         return found
 
-    def events(self, after: int, limit: int, owner: int | None) -> list[wire.JournalEvent]:
+    def events(
+        self, after: int, limit: int, owner: int | None, since: float = 0.0, job: int | None = None
+    ) -> list[wire.JournalEvent]:
         """The newest ones, oldest first. With `owner`, other users' jobs are left out."""
         rows = self.read(
             f"SELECT {_EVENT} FROM events "
-            "WHERE id > :after AND (:owner IS NULL OR job IS NULL OR uid = :owner) ORDER BY id DESC LIMIT :limit",
-            {"after": after, "owner": owner, "limit": limit},
+            "WHERE id > :after AND at >= :since AND (:job IS NULL OR job = :job) "
+            "AND (:owner IS NULL OR job IS NULL OR uid = :owner) ORDER BY id DESC LIMIT :limit",
+            {"after": after, "owner": owner, "limit": limit, "since": since, "job": job},
         )
         return [wire.JournalEvent(*row) for row in rows][::-1]
 

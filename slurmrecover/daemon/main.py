@@ -17,6 +17,7 @@ from slurmrecover.core.model.events import FaultSeen, Started, Stopping
 from slurmrecover.core.model.faults import Gpu
 from slurmrecover.core.model.state import RepairPhase
 from slurmrecover.daemon import logs
+from slurmrecover.daemon.actions import unclean_boot
 from slurmrecover.daemon.actions.node_weight import NodeWeight
 from slurmrecover.daemon.api.anomaly_reports import AnomalyReports
 from slurmrecover.daemon.api.evidence import Evidence
@@ -99,10 +100,14 @@ async def _serve_with(slurm: SlurmCommands, manager: ServiceManager, reloader: R
         executor.cursor.record = -1
     tidying = [executor.tidy_after_reboot()] if has_rebooted and journal.saved_state.open_repairs() else []
     executor.dispatch(Started(node, boot_id(), config.policy, gpus, time.time()))
+    if executor.state.is_new and config.actions.return_rebooted:
+        tidying.append(unclean_boot.ask_slurm(executor.context, executor.dispatch))
+    reloader.report_leaks(executor)
     for news in journal.news:
         executor.dispatch(Note("alert.journal-damaged", news))
     watching = [health.run(), *sources.start(executor.cursor, executor.dispatch), *listener.run(), *outlets.watchers()]
     watching += [NodeWeight(executor).run(), executor.drains.repeat_forgotten_resumes()]
+    watching += [executor.comment.run(), executor.gpu_tests.run()]
     watching += [jobs.end_forgotten_jobs(), *([_await_driver(executor, sources)] if is_wedged else [])]
     watchers = [asyncio.create_task(each) for each in (*watching, executor.gate.watch_pause(executor.changed))]
     told = asyncio.create_task(_until_told_to_stop(reload))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from slurmrecover.config import loader, schema
+from slurmrecover.config import loader, schema, secrets
 from slurmrecover.config.yaml_file import ConfigError
 from slurmrecover.core.model.actions import Note
 from slurmrecover.core.model.events import Reconfigured
@@ -23,6 +23,11 @@ class Reloader:
         found = loader.load(path) if path else loader.load_default()
         self.settings = loader.Settings(found, (path or loader.DEFAULT_PATH).absolute())
 
+    def report_leaks(self, executor: Executor) -> None:
+        """A daemon that refused to run would not close them."""
+        for leak in secrets.leaks(self.settings.now, self.settings.path):
+            executor.dispatch(Note("alert.secret-exposed", leak))
+
     def reload(self, executor: Executor, sources: Sources) -> wire.Reloaded:
         old = self.settings.now
         try:
@@ -38,6 +43,7 @@ class Reloader:
         may_do_more = new.mode is schema.Mode.ACT and (old.mode, old.actions) != (new.mode, new.actions)
         withheld = [each for each in executor.state.incidents.values() if each.phase is RepairPhase.WITHHELD]
         executor.dispatch(Reconfigured(new.policy, may_do_more))
+        self.report_leaks(executor)
         if fixed:
             executor.dispatch(Note("daemon.needs-restart", f"The changes under {', '.join(fixed)} need a restart."))
         return wire.Reloaded(list(fixed), [each.summary for each in withheld if may_do_more])

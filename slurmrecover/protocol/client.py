@@ -35,13 +35,18 @@ def is_first_rank_here() -> bool:
 
 
 def ask(request: wire.Request, reply: type[_Reply], timeout: float = 30.0, path: Path | None = None) -> _Reply:
+    return decode(exchange(json_codec.encode_readable(request) + b"\n", timeout, path), reply)
+
+
+def exchange(request: bytes, timeout: float | None, path: Path | None = None) -> bytes:
+    """A line for a line."""
     path = path or wire.socket_path()
     for_admins = path.with_name(wire.ADMIN_SOCKET)
     try:
         with socket.socket(socket.AF_UNIX) as daemon:
             daemon.settimeout(timeout)
             daemon.connect(str(for_admins if os.access(for_admins, os.W_OK) else path))
-            daemon.sendall(json_codec.encode_readable(request) + b"\n")
+            daemon.sendall(request)
             with daemon.makefile("rb") as stream:
                 line = stream.readline()
     except OSError as error:
@@ -51,6 +56,10 @@ def ask(request: wire.Request, reply: type[_Reply], timeout: float = 30.0, path:
         ) from None
     if not line.endswith(b"\n"):
         raise NoDaemonError("The slurmrecover daemon stopped before it answered; try again.")
+    return line
+
+
+def decode(line: bytes, reply: type[_Reply]) -> _Reply:
     if refusal := msgspec.json.decode(line, type=wire.Refusal).error:
         raise SlurmRecoverError(refusal)
     return msgspec.json.decode(line, type=reply)

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from slurmrecover.core.model.anomalies import Anomaly, Slowdown
-from slurmrecover.core.model.faults import Gpu
+from slurmrecover.core.model.faults import Gpu, Remedy
 from slurmrecover.core.model.job_history import Interruption, Start
 from slurmrecover.core.model.launch import LauncherState
 from slurmrecover.core.model.readings import Reading
@@ -24,6 +24,8 @@ VERSION = 1
 DEFAULT_SOCKET = Path("/run/slurmrecover/control.sock")
 ADMIN_SOCKET = "admin.sock"  # beside it, and closed to users, so that no crowd of theirs delays a hook
 KEEPERS = "keepers"
+RELAY_GREETING = b"slurmrecover relay 1\n"  # over ssh, a login script may print anything before it
+CHECK_NAME = r"^\w[\w .-]{0,39}\Z"
 MAX_EVENTS = 10_000
 MAX_SAMPLES = 100
 COUNTER = struct.Struct("q")  # the step that a rank has begun last, or -1 after its loop
@@ -157,6 +159,8 @@ class AskStatus(Message, tag="status"):
 class AskEvents(Message, tag="events"):
     after: Number = 0
     limit: Annotated[int, Meta(ge=1, le=MAX_EVENTS)] = 100
+    since: float = 0.0
+    job: Number | None = None
 
 
 class SetPause(Message, tag="pause"):
@@ -164,6 +168,30 @@ class SetPause(Message, tag="pause"):
 
 
 class Release(Message, tag="release"):
+    pass
+
+
+class Evacuate(Message, tag="evacuate"):
+    """Move this job, as `node` is drained for maintenance. Any of the job's nodes can be asked."""
+
+    job: Number
+    node: str
+    reason: str
+    is_dry: bool = False
+
+
+class SiteFinding(Message, tag="site-finding"):
+    """From a check of the site's."""
+
+    name: Annotated[str, Meta(pattern=CHECK_NAME)]
+    part: str
+    action: Remedy
+    reason: str
+    still_works: bool = False
+    has_passed: bool = False
+
+
+class Verify(Message, tag="verify"):
     pass
 
 
@@ -192,7 +220,9 @@ class AskTopology(Message, tag="topology"):
     pass
 
 
-ForAdmins = Prolog | Epilog | SetPause | Release | Reload | AskEvidence | DrainIfFailing
+ForAdmins = (
+    Prolog | Epilog | SetPause | Release | Reload | AskEvidence | DrainIfFailing | Evacuate | SiteFinding | Verify
+)
 Questions = AskHistory | AskFleetHistory | AskStatus | AskEvents | AskHealth | AskSamples | AskTopology
 Request = ForAdmins | AskKeeper | Poll | Report | FirstStep | Attend | ReportAnomaly | Suspect | Drill | Questions
 
@@ -232,6 +262,17 @@ class PollReply(Struct):
 class AnomalyReply(Struct):
     no_restart: str = ""  # why
     is_requeued: bool = False  # for a dead node, or as its launcher has asked
+
+
+class EvacuateReply(Struct):
+    outlook: Literal["moving", "ending", "cannot-save", "stays"]  # the third may be another on another of its nodes
+    why: str = ""
+
+
+class SiteFindingReply(Struct):
+    incident: int | None
+    is_new: bool
+    text: str = ""
 
 
 class History(Struct):
@@ -285,6 +326,7 @@ class Status(Struct):
     version: str = ""
     config: str = ""
     own_pids: list[int] = []
+    is_testing: bool = False
 
 
 class JournalEvent(Struct):

@@ -135,6 +135,7 @@ def _write_programs(folder: Path, plan: Plan, programs: Programs) -> None:
     hold_devices = python("-IS", _SOURCES / "hold_devices.py")
     scripts = {
         "slurmrecover": f'exec {python("-m", "slurmrecover")} "$@"',
+        "ssh": f'exec {python("-IS", Path(__file__).with_name("ssh.py"), INSIDE / "nodes")} "$@"',
         "nvidia-smi": f'exec {ask_driver} smi "$@"',
         **{PROGRAMS[unit]: f"exec {hold_devices} {PROGRAMS[unit]}" for unit in plan.units},
         **{name: f'exec {ask_driver} {name} "$@"' for name in ("modprobe", "systemctl", "reboot", "dcgmi")},

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from slurmrecover.protocol import daemon as wire
-from slurmrecover.sandbox import namespaces, processes
+from slurmrecover.sandbox import namespaces, processes, ssh
 from slurmrecover.sandbox.plan import INSIDE, MUNGE, Plan
 from slurmrecover.sandbox.simulated import dcgmi, hardware
 from slurmrecover.sandbox.simulated.driver import Driver
@@ -44,13 +44,17 @@ class Node:
         self._services = Services(plan.units, self.driver, children, self._start)
         self._smi = Smi(self.driver, self._modules, self._services)
         self._daemon: int | None = None
-        self._is_on = False
+        self._is_on = self._is_frozen = False
         self._power_switch = asyncio.Lock()
 
     async def listen(self) -> None:
         self.memory.listen()
         self._server = await asyncio.start_unix_server(self._serve, self._hardware / "driver.sock")
         (self._hardware / "driver.sock").chmod(0o666)
+        self._ssh = ssh.Server(self._folder / "ssh.sock", lambda: self._is_on and not self._is_frozen, self._log_in)
+
+    def _log_in(self, command: str, streams: list[int], on_end: Callable[[int], None]) -> None:
+        self._children.start("sh", "-c", command, log="ssh", enter=self._enter, on_end=on_end, streams=streams)
 
     async def boot(self) -> None:
         """Starts all but slurmd."""
@@ -83,9 +87,11 @@ class Node:
             await self._cut_power()
 
     def freeze(self) -> None:
+        self._is_frozen = True
         processes.send(processes.on_host(self.place[0]), signal.SIGSTOP)
 
     def thaw(self) -> None:
+        self._is_frozen = False
         processes.send(processes.on_host(self.place[0]), signal.SIGCONT)
 
     def start_slurmd(self, option: str) -> None:
@@ -105,13 +111,15 @@ class Node:
             asyncio.get_running_loop().call_later(_RESTART_DELAY, self.start_daemon)
 
     async def _cut_power(self) -> None:
-        self._is_on = False
+        self._is_on = self._is_frozen = False
         while processes.kill_at_once(processes.on_host(self.place[0])) or self._daemon in self._children:
             await asyncio.sleep(0.01)
         await self._services.stop_all()
         self.driver.is_wedged = False
         for entry in (self._folder / "run").iterdir():
             (shutil.rmtree if entry.is_dir() and not entry.is_symlink() else os.unlink)(entry)
+        if self._plan.stateless:
+            shutil.rmtree(self._folder / "state", ignore_errors=True)
 
     def _start(self, *command: str, on_end: Callable[[int], None] | None = None) -> int:
         return self._children.start(*command, log=f"{command[0]}-{self._name}", enter=self._enter, on_end=on_end)

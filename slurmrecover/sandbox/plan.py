@@ -40,6 +40,7 @@ class Plan(msgspec.Struct, frozen=True):
     stepmgr: bool = False
     maintenance_in: int = 0  # minutes
     controller_stall: float = 0.0  # seconds for which it does not answer, again and again
+    stateless: bool = False  # each boot loses the journal
     server: str = ""  # one of SERVERS, or bare GPUs
 
     @property

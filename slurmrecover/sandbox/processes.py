@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import subprocess
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,10 +41,12 @@ class Children:
         log: str | None = None,
         enter: Callable[[], None] | None = None,
         on_end: Callable[[int], None] | None = None,
+        streams: Sequence[int] = (),
     ) -> int:
         with (INSIDE / f"log/{log or command[0]}.out").open("ab") as output:
+            stdin, stdout, stderr = streams or (subprocess.DEVNULL, output.fileno(), output.fileno())
             child = subprocess.Popen(
-                command, env=self._environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, preexec_fn=enter
+                command, env=self._environment, stdin=stdin, stdout=stdout, stderr=stderr, preexec_fn=enter
             )
         self._running[child.pid] = child, on_end
         return child.pid

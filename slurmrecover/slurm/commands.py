@@ -9,7 +9,7 @@ import math
 import os
 import re
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -36,11 +36,13 @@ from slurmrecover.slurm import parsing, probe
 from slurmrecover.slurm.errors import PAUSE, SlurmError, SlurmUnavailableError
 from slurmrecover.slurm.hostlist import compress, expand
 from slurmrecover.slurm.programs import SlurmPrograms
+from slurmrecover.system.subprocesses import Completed
 
 _NO_SUCH_NODES = "node configuration is not available|node count|nodes are busy|node not available|topology"
 _MAX_STEPS = 8  # a job with more is no one program that waits for a rank
 _HAS_STARTED = "no longer pending|already finished|Invalid job id"
 _FORECAST_SLACK = 5.0
+_MAX_NAME = 600
 
 
 def unknown_node(name: str) -> SlurmError:
@@ -115,6 +117,9 @@ class SlurmCommands:
     async def set_weight(self, name: str, weight: int) -> None:
         await self._update(f"NodeName={name}", f"Weight={weight}")
 
+    async def set_node_comment(self, name: str, text: str) -> None:
+        await self._update(f"NodeName={name}", f"Comment={text}")
+
     async def reboot(self, name: str) -> None:
         """Once it is idle. It comes back as drained as it was."""
         # ASAP or nextstate would have Slurm undo the drain, an admin's too, before the node is verified.
@@ -145,7 +150,6 @@ class SlurmCommands:
         """For a job of these demands that begins `delay` seconds from now. None if it never could start.
 
         Nothing is submitted. Without the top priority, which only root gets, the queue is added to the time.
-        So root asks as the `owner`, a uid and a gid, only where it may not use that QOS or partition itself.
         """
         values = {
             "partition": partition,
@@ -158,25 +162,42 @@ class SlurmCommands:
             "exclude": compress(excluded),
             "begin": f"now+{delay}",
         }
-        options = [*demands.options, *(f"--{name}={value}" for name, value in values.items() if value)]
-        options += [
-            "--test-only",
-            "--job-name=slurmrecover-question",
-            "--ntasks-per-node=1",
-            "--chdir=/",
-            "--wrap=true",
-        ]
-        ask = partial(self._run, "sbatch", *options, tolerate=_NO_SUCH_NODES)
+        options = ("--test-only", "--job-name=slurmrecover-question")
+        done = await self._submit(demands, values, options, owner, "--priority=TOP", tolerate=_NO_SUCH_NODES)
+        found = re.search(r"to start at ([0-9]+) .* on nodes (\S+)", done.errors)
+        return found and Forecast(tuple(expand(found[2])), int(found[1]) <= time.time() + delay + _FORECAST_SLACK)
+
+    async def mail(self, job: JobRecord, allocation: Allocation, text: str) -> None:
+        """Only the controller is sure to have a mailer, and it mails only of jobs. So one of this name is cancelled.
+
+        It is held, and so never runs. If we die before the cancel, its deadline ends it.
+        """
+        values = {"partition": job.partition, "time": 1, "deadline": "now+5minutes", "mail-user": allocation.mail_user}
+        options = ("--parsable", "--hold", "--mail-type=END", f"--job-name={text[:_MAX_NAME]} (This notice is no job.)")
+        done = await self._submit(allocation.demands, values, options, None if job.gid is None else (job.uid, job.gid))
+        await self._run("scancel", done.output.partition(";")[0].strip())
+
+    async def _submit(
+        self,
+        demands: Demands,
+        values: Mapping[str, object],
+        options: Sequence[str],
+        owner: tuple[int, int] | None,
+        *for_root: str,
+        tolerate: str | None = None,
+    ) -> Completed:
+        """Root submits as the `owner`, a uid and a gid, only where it may not use that QOS or partition itself."""
+        options = [*demands.options, *(f"--{name}={value}" for name, value in values.items() if value), *options]
+        options += ["--ntasks-per-node=1", "--chdir=/", "--output=/dev/null", "--wrap=true"]
+        submit = partial(self._run, "sbatch", *options, tolerate=tolerate)
         as_user = [f"--account={demands.account}"] if demands.account else []
         try:
-            done = await ask(*(as_user if os.getuid() else ["--priority=TOP"]))
+            return await submit(*(as_user if os.getuid() else for_root))
         except SlurmError as refusal:
             if isinstance(refusal, SlurmUnavailableError) or owner is None or os.getuid():
                 raise
             setpriv = ("setpriv", f"--reuid={owner[0]}", f"--regid={owner[1]}", "--clear-groups")
-            done = await ask(*as_user, through=setpriv)
-        found = re.search(r"to start at ([0-9]+) .* on nodes (\S+)", done.errors)
-        return found and Forecast(tuple(expand(found[2])), int(found[1]) <= time.time() + delay + _FORECAST_SLACK)
+            return await submit(*as_user, through=setpriv)
 
     async def job(self, name: int | str) -> JobRecord | None:
         """By id, or as ARRAY_TASK. None if the controller has forgotten it."""
@@ -208,6 +229,15 @@ class SlurmCommands:
     async def jobs_on(self, node: str) -> list[JobRecord]:
         """Those that hold resources there, COMPLETING ones too. Lists all nodes and all jobs."""
         return [job for job in await self._jobs(f"--nodelist={node}") if job.holds_nodes]
+
+    async def ends_of_jobs_on(self, nodes: Iterable[str]) -> list[tuple[JobRecord, str, float | None]]:
+        """As `jobs_on`, each with its user's name and the end of its time limit."""
+        table = parsing.Table((*parsing.JOB_FIELDS, "EndTime"))
+        done = await self._run(
+            "squeue", "--noheader", "--all", "--local", table.option, f"--nodelist={compress(nodes)}"
+        )
+        found = ((parsing.job_record(row), row["UserName"], row["EndTime"]) for row in table.rows(done.output))
+        return [(job, user, float(end) if end.isdigit() else None) for job, user, end in found if job.holds_nodes]
 
     async def placement(self, job: JobRecord, node: str) -> tuple[tuple[str, ...], frozenset[int]] | None:
         """All of the job's nodes, and its GPUs on this one. Lists all nodes."""

@@ -1,16 +1,28 @@
 """Slurm's bracket notation, as in `gpu[01-04,7],login`."""
 
+import math
 import re
 from collections.abc import Iterable
 from itertools import groupby
 
 _ENTRY = re.compile(r"(?:[^,\[]|\[[^\]]*\])+")
 _BRACKETS = re.compile(r"\[([0-9,-]+)\]")
+_SPANS = re.compile(r"([0-9]+)(?:-([0-9]+))?")
 _MAX_DIGITS = 10
 
 
 def expand(text: str) -> list[str]:
     return [name for entry in _ENTRY.findall(text) for name in _expand_entry(entry)]
+
+
+def count(text: str) -> int:
+    """Without making the names."""
+    sizes = ([_count_numbers(each) for each in _BRACKETS.findall(entry)] for entry in _ENTRY.findall(text))
+    return sum(map(math.prod, sizes))
+
+
+def _count_numbers(ranges: str) -> int:
+    return sum(int(last or first) - int(first) + 1 for first, last in _SPANS.findall(ranges))
 
 
 def _expand_entry(entry: str) -> list[str]:
@@ -22,7 +34,7 @@ def _expand_entry(entry: str) -> list[str]:
 
 def numbers(ranges: str) -> list[str]:
     """`08-10,3` gives 08, 09, 10 and 3."""
-    spans = re.findall(r"([0-9]+)(?:-([0-9]+))?", ranges)
+    spans = _SPANS.findall(ranges)
     return [str(each).zfill(len(first)) for first, last in spans for each in range(int(first), int(last or first) + 1)]
 
 

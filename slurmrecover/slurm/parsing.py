@@ -30,10 +30,11 @@ JOB_FIELDS = (
 DEPENDENT_FIELDS = ("JobID", "UserID", "Name", "Dependency", "StartTime")
 GROUP_FIELDS = ("NodeList", "StateComplete", "Gres", "Reason", "TimeStamp", "User")
 SLURMD_FIELDS = ("NodeList", "NodeAddr", "Port", "StateComplete", "Reason")
-NODE_FIELDS = ("PartitionName", "StateComplete", "Reason", "Weight", "Gres", "GresUsed", "features_act")
+NODE_FIELDS = ("PartitionName", "StateComplete", "Reason", "Weight", "Gres", "GresUsed", "features_act", "Comment")
 
 _STATE_LINES = ("Priority", "JobState", "Requeue", "Partition", "NodeList", "NumNodes")
 _OUT_OF_SERVICE = {"DOWN", "DRAIN", "FAIL", "REBOOT_REQUESTED", "REBOOT_ISSUED"}
+_PROMISED = {"PLANNED", "RESERVED", "MAINTENANCE"}
 _GPUS = re.compile(r"(?:^|,)gpu(?::([^:,]*))??:([0-9]+)(?:\(([^)]*)\))?(?=$|,)")
 _SLICES = re.compile(r"(?:^|,)(?:shard|mps)(?::[^:,]*)??:[0-9]+\(([^)]*)\)")
 _SLICE_COUNTS = re.compile(r"(?:^|,)(?:shard|mps)(?::[^:,]*)??:([0-9]+)(?=$|[,(])")
@@ -182,6 +183,9 @@ def node_record(rows: list[dict[str, str]]) -> NodeRecord:
         gpus_in_use=count_gpus(row["GresUsed"])[""],
         shares_in_use=sum(map(int, _SLICE_COUNTS.findall(row["GresUsed"]))),
         features=frozenset(filter(None, row["features_act"].split(","))),
+        is_allocated=state.startswith(("ALLOCATED", "MIXED")),
+        is_promised=not _PROMISED.isdisjoint(state.split("+")),
+        comment=row["Comment"],
     )
 
 
@@ -216,6 +220,7 @@ def allocation(shown: str, job: JobRecord, nodes: tuple[str, ...], gpus: frozens
         required=tuple(expand(_field(facts, "ReqNodeList"))),
         excluded=tuple(expand(_field(facts, "ExcNodeList"))),
         expedited="\n   ExpeditedRequeue=Yes\n" in shown,  # imitating this can only delay the job itself
+        mail_user=next(reversed(re.findall(r"\n   MailUser=(.+) MailType=", tail)), ""),
         demands=Demands(
             options=_options(facts, asked, len(nodes), _field(tail, "MemPerTres")),
             account=_field(facts, "Account"),

@@ -64,8 +64,8 @@ class Room:
     def obstacle(self, nodes: Collection[str] = ()) -> str:
         """Why it could not start again on its own nodes, or on these. A requeued job needs its whole time limit."""
         now, limit = time.time(), self._demands.time_limit
-        if limit and self._demands.deadline_wall and now + limit > self._demands.deadline_wall:
-            return "a new run would not end by its deadline"
+        if too_late := deadline_obstacle(self._demands):
+            return too_late
         wanted = set(nodes or self._allocation.nodes)
         for name, each in self._sites.items():
             meets = each.starts_wall < now + (limit or _YEAR) and each.ends_wall > now
@@ -98,6 +98,11 @@ class Room:
             if not (await self._slurm.node(node)).is_idle:
                 return ()
         return forecast.nodes
+
+
+def deadline_obstacle(demands: Demands) -> str:
+    limit, deadline = demands.time_limit, demands.deadline_wall
+    return "a new run would not end by its deadline" if limit and deadline and time.time() + limit > deadline else ""
 
 
 def _nodes(reservation: Reservation) -> list[str]:

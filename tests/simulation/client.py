@@ -81,6 +81,8 @@ class Client:
         if node.out and not node.ours and is_slurms and world.config.actions.return_rebooted:
             world.counts["rebooted nodes taken over"] += 1
             return node, True
+        if node.reason in self.daemon.machine.released_reasons:
+            return node, True
         if node.out and not node.ours:
             world.counts["admin's drains that came between a look and its call"] += is_race
             world.require(is_race, "foreign drain", f"{self.name} changed the drain {node.reason!r}")
@@ -95,7 +97,7 @@ class Client:
         self._saw_node_at = self.world.loop.time() if name == self.name else self._saw_node_at
         in_use = sum(len(job.holding[name]) for job in jobs if not job.completing)
         use = (not jobs, any(job.completing for job in jobs), GPUS, in_use)
-        return NodeRecord(node.out, node.reason, ("gpu",), node.rebooting, 1, *use)
+        return NodeRecord(node.out, node.reason, ("gpu",), node.rebooting, 1, *use, comment=node.comment)
 
     async def slurmd_start(self, name):
         return None
@@ -115,6 +117,10 @@ class Client:
         ours = {each.name for each in self.controller.nodes.values() if each.ours}
         is_within = len(ours - self.world.excused_drains) <= self.world.config.budgets.drains
         self.world.require(is_within, "budget", f"{sorted(ours)} are drained")
+
+    @change
+    def set_node_comment(self, name, text):
+        self.controller.nodes[name].comment = text
 
     @change
     def resume(self, name):

@@ -66,6 +66,7 @@ class Node:
     rebooting: bool = False
     reboot_issued: bool = False
     reason: str = ""
+    comment: str = ""
     responding: bool = True
     changed_by_admin_at: float = -1.0
 

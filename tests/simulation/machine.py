@@ -12,6 +12,7 @@ from tables import breaches
 
 from slurmrecover.config.loader import Settings
 from slurmrecover.config.schema import Rules
+from slurmrecover.core.incidents import site_faults
 from slurmrecover.core.model.actions import Outcome, Result
 from slurmrecover.core.model.events import FaultSeen, JobPolled, JobReported, Started, Suspected
 from slurmrecover.core.model.faults import Gpu
@@ -19,7 +20,7 @@ from slurmrecover.core.model.readings import Reading
 from slurmrecover.core.model.state import NodeState, Poller, RestartReason
 from slurmrecover.core.model.suspicion import Sign, Suspicion
 from slurmrecover.core.queries import asked_to_stand_still
-from slurmrecover.daemon.api import drills
+from slurmrecover.daemon.api import drills, maintenance
 from slurmrecover.daemon.api.anomaly_reports import AnomalyReports
 from slurmrecover.daemon.api.jobs import JobService
 from slurmrecover.daemon.api.launchers import Launchers
@@ -79,7 +80,7 @@ class Machine:
         self.processes = {}  # by job and run, their GPUs
         self.exposed = set()  # the runs that were here during a fault or its repair
         self.is_registered, self.registered_at, self.cut_off_until = True, -100.0, 0.0
-        self.has_faulted, self.port_lost_at = False, 0.0
+        self.has_faulted, self.port_lost_at, self.released_reasons = False, 0.0, set()
         self.start_daemon()
 
     @property
@@ -139,6 +140,9 @@ class Machine:
         self.powered, self.port_is_up, self.boots = True, True, self.boots + 1
         for card in self.cards:
             card.undergo(REBOOT)
+        if self.world.is_stateless:
+            self.world.counts["journals lost"] += 1
+            self.saved = NodeState()
         self.start_daemon()
         self._register()
 
@@ -210,6 +214,31 @@ class Machine:
         if self.daemon:
             self.daemon.spawn(ask(self.daemon))
 
+    def ask(self, request):
+        """As an admin's command does."""
+
+        async def answer(daemon):
+            with contextlib.suppress(SlurmRecoverError):
+                if isinstance(request, wire.Evacuate):
+                    await maintenance.evacuate(request, daemon.executor, daemon.jobs)
+                else:
+                    await maintenance.release(daemon.executor)
+
+        if self.daemon:
+            self.daemon.spawn(answer(self.daemon))
+
+    def fail_a_check(self, part, remedy, still_works):
+        if self.powered and part not in self.in_reset:
+            self.world.log(f"{self.name}: a check of {part} fails")
+            self.world.counts["site faults"] += 1
+            is_gpu = isinstance(part, int)
+            for job in () if still_works else self.world.controller.jobs_on(self.name):
+                self._expose(job) if not is_gpu or part in job.holding[self.name] else None
+            for card in () if still_works else [self.cards[part]] if is_gpu else self.cards:
+                card.faulted_at = self.loop.time()
+            part = self.cards[part].gpu if is_gpu else part
+            self._log(site_faults.fault("nhc", part, remedy, "it fails", still_works, 0.0, 0.0), None)
+
     def launch_of(self, job):
         """Its launcher's step, if that has tasks here."""
         launch = job.launcher and job.launcher.launch
@@ -258,6 +287,9 @@ class Machine:
             self.world.moved.add((job.id, job.run))
         is_due = (job.id, job.run) in self.exposed or may_go or (is_new and self.has_faulted)
         is_due |= "signal" in job.comment and any(each.reason is RestartReason.EARLY for each in recoveries)
+        if any(each.reason is RestartReason.EVACUATED for each in recoveries):
+            self.world.counts["jobs evacuated"] += 1
+            is_due |= (job.checkpoints or "signal" in job.comment) and not self.world.evacuated.isdisjoint(job.nodes)
         is_due |= bool(job.launcher and job.launcher.state.phase is LauncherPhase.REQUEUEING)
         self.world.require(
             is_due, "once a run", f"{self.name} stopped run {job.run} of job {job.id}, which no fault hit"
@@ -357,6 +389,7 @@ class Daemon:
         machine, executor = self.machine, self.executor
         gpus, wall = tuple(card.gpu for card in machine.cards), EPOCH + machine.loop.time()
         executor.dispatch(Started(machine.name, str(machine.boots), self.world.config.policy, gpus, wall))
+        self.spawn(executor.comment.run())
         self.spawn(executor.gate.watch_pause(executor.changed))
         self.spawn(self.jobs.catch_up_with_jobs(bool(machine.processes)))
 

@@ -57,8 +57,8 @@ PLANTED_BUGS = {
     "one repair resumes the node although another is open": (
         "bad return",
         "repair/machine.py",
-        "other.id != incident_id",
-        "other.id == incident_id",
+        "each.id != incident_id",
+        "each.id == incident_id",
     ),
     "a repair changes its phase outside its table": (
         "table",

@@ -11,10 +11,12 @@ import msgspec
 from slurmrecover.config.schema import Config
 from slurmrecover.core.model.actions import RecoveryAction
 from slurmrecover.core.model.events import PauseSet, Released
-from slurmrecover.core.model.slurm import TOP_PRIORITY
+from slurmrecover.core.model.faults import Remedy
+from slurmrecover.core.model.slurm import EVACUATED_PREFIX, TOP_PRIORITY
 from slurmrecover.core.model.state import RepairPhase
 from slurmrecover.core.model.suspicion import Sign, Suspicion
 from slurmrecover.core.model.table import Transition
+from slurmrecover.protocol import daemon as wire
 from slurmrecover.slurm.errors import PAUSE
 
 from .clock import VirtualLoop
@@ -46,6 +48,8 @@ class World:
         self.reruns = random.Random(seed + 0.75) if seed % 11 in (1, 2, 6) else None
         self._rerun = {"retries": set(), "continuations": set()}  # the jobs' runs that ended so
         self.hosts = random.Random(seed + 0.125) if seed % 2 else None
+        self.admin, self.evacuated = random.Random(seed + 0.375) if seed % 13 < 5 and not self.calm else None, set()
+        self.is_stateless = seed % 17 < 5
         self.marked_too_late = set()
         self._erred, self.requeued_for_faults = set(), set()
         self.moved = set()  # the runs that no fault hit
@@ -164,7 +168,31 @@ class World:
                 self._error(self.reruns.choice(list(self.controller.jobs.values())))
             if self.hosts and self.hosts.random() < 0.25:
                 self._trouble_a_host(self.hosts.choice(list(self.machines.values())))
+            if self.admin and self.admin.random() < 0.4:
+                self._maintain(self.admin.choice(list(self.machines.values())))
             self.chance.choice(moves)()
+
+    def _maintain(self, machine):
+        node, admin = self.controller.nodes[machine.name], self.admin
+        if admin.random() < 0.4:
+            part = admin.choice([0, 1, "/scratch"])
+            remedy = admin.choice([Remedy.DRAIN, Remedy.REBOOT, Remedy.RESTART_APP, *[Remedy.RESET_GPU] * (part == 0)])
+            machine.fail_a_check(part, remedy, still_works=admin.random() < 0.5)
+        elif node.reason.startswith(EVACUATED_PREFIX) and node.out:
+            self._end_maintenance(machine)
+        elif self.controller.up and not node.out:
+            self.log(f"an admin evacuates {node.name}")
+            node.drained, node.changed_by_admin_at = True, self.loop.time()
+            node.reason = f"{EVACUATED_PREFIX} new fans at {self.loop.time()}."
+            self.evacuated.add(node.name)
+            for job in self.controller.jobs_on(node.name):
+                self.machines[admin.choice(job.nodes)].ask(wire.Evacuate(job.id, node.name, "new fans"))
+
+    def _end_maintenance(self, machine):
+        self.log(f"an admin ends the maintenance of {machine.name}")
+        self.counts["maintenances ended"] += 1
+        machine.released_reasons.add(self.controller.nodes[machine.name].reason)
+        machine.ask(wire.Release())
 
     def _trouble_a_host(self, machine):
         """It dies and comes back, or only seems dead, or a job says that it is."""
@@ -322,6 +350,8 @@ class World:
             node, state = self.controller.nodes[machine.name], machine.daemon.executor.state
             if state.paused:
                 machine.daemon.executor.dispatch(PauseSet(False))
+            elif node.out and node.reason.startswith(EVACUATED_PREFIX) and self.mode == "act":
+                self._end_maintenance(machine)
             elif node.out and not node.ours:
                 self._resume(machine)
             elif any(self._needs_a_person(each) for each in state.incidents.values()) and not state.cluster_paused:

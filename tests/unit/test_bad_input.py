@@ -4,13 +4,16 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from cluster import wait_for
 from hypothesis import given
 from hypothesis import strategies as st
 
+from slurmrecover.cli import main
 from slurmrecover.config import loader, schema
 from slurmrecover.config.yaml_file import ConfigError, all_keys
 
@@ -35,8 +38,23 @@ ROOT = Path(__file__).parents[2]
         ("paths:\n  state: here", "'here' is not an absolute path"),
         ("jobs:\n\trestarts: 1", "line 2: this is not YAML (indent with spaces, not tabs)"),
         ("mode=act", "must hold lines of 'key: value'"),
+        ("repair:\n  check: /bin/dcgmi diag | tee log", "without a shell, so '|' would be a plain argument"),
+        ("repair:\n  check: /bin/a && /bin/b", "'&&' would be a plain argument"),
+        ("repair:\n  check: /bin/a 2>/dev/null", "'2>/dev/null' would be a plain argument"),
+        ("repair:\n  check: /bin/a -n $HOSTNAME", "'$HOSTNAME' would be a plain argument"),
+        ("repair:\n  check: /bin/dcgmi diag -i {gpu}", "line 2: 'repair.check': {gpu} is no placeholder"),
+        ("repair:\n  check: /bin/sh -c 'a {{ gpus }}'", "{{ gpus }} is no placeholder"),
+        ('actions:\n  partitions: ["pilot,debug"]', "is not one partition; write [pilot, debug]"),
+        ("actions:\n  partitions: [gpu*]", "is not one partition; write [gpu]"),
+        ('network:\n  ports: ["mlx5_0:1"]', "'mlx5_0:1' fits no port; write each as sysfs names it, as in [mlx5_0/1]"),
+        ("mode: " + "[" * 9000, "nested over 16 deep"),
+        ("mode: &a [*a]", "over 10,000 values"),
+        ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "over 10,000 values"),
+        ("".join(f"key{n}: 1\n" for n in range(4000)), "There are more mistakes"),
+        ("mode: " + "x" * 100_000, "is not one of observe"),
         ("mode: !!python/object/apply:os.system [id]", "line 1: 'mode'"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_a_wrong_config(tmp_path, text, message):
     (tmp_path / "config.yaml").write_text(text)
@@ -44,7 +62,72 @@ def test_a_wrong_config(tmp_path, text, message):
     with pytest.raises(ConfigError) as raised:
         loader.load(tmp_path / "config.yaml")
     assert str(raised.value).startswith(f"{tmp_path}/config.yaml, line ")
-    assert message in str(raised.value)
+    assert message in str(raised.value) and len(str(raised.value)) < 10_000
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "/bin/sh -c 'a {gpus} | b > ${TMP}/log'",
+        "/bin/a --list=x,y -i {gpus}",
+        '/bin/a --grep "x|y" a\\;',
+        "/bin/a http://h/?x=1&y=2",
+    ],
+)
+def test_a_check_that_can_work_is_taken(tmp_path, line):
+    (tmp_path / "config.yaml").write_text(f"repair:\n  check: >-\n    {line}")
+
+    assert loader.load(tmp_path / "config.yaml").repair.check == line
+
+
+def test_a_file_without_an_end_is_refused():
+    with pytest.raises(ConfigError, match="has over 256 KiB"):
+        loader.load(Path("/dev/zero"))
+
+
+@pytest.mark.parametrize(
+    ("text", "fix"),
+    [
+        ("webhook: {url: 'https://chat.example.org/services/T01/B02/hush'}", "webhook.url_file"),
+        ("webhook: {url: 'https://example.org/in?api_key=hush'}", "webhook.url_file"),
+        ("webhook: {url: 'https://example.org/hooks/hush4f9a1c07b2e6d8a35f10'}", "webhook.url_file"),
+        ("health: {ipmitool: /bin/ipmitool -U admin -P hush}", "with -f"),
+        ("health: {ipmitool: /bin/ipmitool -f FILE}", "chmod 600"),
+        ("fleet: {token_file: FILE}", "chmod 600"),
+        ("webhook: {url: 'https://alerts.example.org/slurmrecover/incidents'}", None),
+    ],
+)
+def test_a_secret_that_users_can_read_is_refused(text, fix):
+    with tempfile.NamedTemporaryFile("w", dir="/tmp") as file:  # pytest's own folders are closed to others
+        (path := Path(file.name)).write_text(text.replace("FILE", file.name))
+        assert CliRunner().invoke(main, ["config", "check", file.name]).exit_code == 0
+
+        path.chmod(0o644)
+        checked = CliRunner().invoke(main, ["config", "check", file.name])
+
+    assert (checked.exit_code, fix is None or fix in checked.output) == (bool(fix), True)
+    assert "hush" not in checked.output
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["status", "--", "-oProxyCommand=id"], "is no list of nodes"),
+        (["status", "n1;id"], "is no list of nodes"),
+        (["release", "n[1-"], "is no list of nodes"),
+        (["release", ""], "is no list of nodes"),
+        (["report", "n[9-1]"], "runs backwards"),
+        (["events", "r[1-9999]n[1-9999]"], "more than 65,536 nodes"),
+        (["events", "--since", "noon"], "is no time"),
+        (["events", "--job", "train"], "has no job"),
+        (["evacuate", "n1", "--reason", " "], "1 to 200 characters"),
+        (["fault", "0", "--action", "drain"], "--reason or a COMMAND"),
+    ],
+)
+def test_a_wrong_list_of_nodes_or_option(words, message):
+    done = CliRunner().invoke(main, words)
+
+    assert (done.exit_code, message in done.output) == (2, True)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -37,10 +37,14 @@ def on_boot(state: NodeState, wall: float) -> bool:
     """Before the last boot's state is cleared. Returns whether it was unclean: an orderly shutdown stops the daemon."""
     is_ours = any(each.rung is Rung.REBOOT and each.phase is RepairPhase.REBOOTING for each in state.incidents.values())
     if is_unclean := bool(state.boot) and not (state.has_stopped or is_ours):
-        state.marks = with_mark(state.marks, Mark("unclean-boot", wall))
-        count(state, "unclean-boots")
+        on_unclean_boot(state, wall)
     state.counted_at = {}
     return is_unclean
+
+
+def on_unclean_boot(state: NodeState, wall: float) -> None:
+    state.marks = with_mark(state.marks, Mark("unclean-boot", wall))
+    count(state, "unclean-boots")
 
 
 def unclean_boots(state: NodeState, wall: float) -> int:

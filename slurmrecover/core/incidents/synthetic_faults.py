@@ -8,7 +8,7 @@ from slurmrecover.core.incidents import correlate
 from slurmrecover.core.model.actions import Action
 from slurmrecover.core.model.events import Drilled, Hung
 from slurmrecover.core.model.faults import DRILL, HANG, Culprit, Diagnosis, Fault, Remedy, Restart, Scope
-from slurmrecover.core.model.state import Incident, NodeState
+from slurmrecover.core.model.state import Incident, Job, NodeState
 
 
 def begin_drill(state: NodeState, event: Drilled, now: float) -> Iterator[Action]:
@@ -25,6 +25,14 @@ def begin_drill(state: NodeState, event: Drilled, now: float) -> Iterator[Action
 def begin_hang(state: NodeState, event: Hung, now: float) -> Iterator[Action]:
     diagnosis = Diagnosis(event.finding, scope=Scope.NODE, remedy=Remedy.RESTART_APP, restart=Restart.ALL)
     yield from correlate.begin(state, Fault(HANG, "Hang", diagnosis, job=event.job, at=now, wall=event.wall), None)
+
+
+def of_job(state: NodeState, kind: str, name: str, explanation: str, job: Job, now: float, part: str = "") -> Incident:
+    """Only for its number. The job is known, and nothing is repaired."""
+    diagnosis = Diagnosis(explanation, scope=Scope.NODE, remedy=Remedy.RESTART_APP, restart=Restart.NONE)
+    fault = Fault(kind, name, diagnosis, part=part, job=job.id, at=now, wall=state.epoch + now)
+    state.incident_count += 1
+    return Incident(state.incident_count, fault.subject, None, (fault,), now)
 
 
 def spend(incident: Incident) -> None:

@@ -95,6 +95,21 @@ class SeekRoom(Struct, frozen=True):
     job: int
 
 
+class AwaitSave(Struct, frozen=True):
+    """Wait until this job, which is to be evacuated, can save."""
+
+    job: int
+
+
+class MailOwner(Struct, frozen=True):
+    """Have Slurm send this to the address in the job's record."""
+
+    record: JobRecord
+    allocation: Allocation
+    text: str
+    is_urgent: bool  # the job waits for its owner
+
+
 class CheckAtProlog(Struct, frozen=True):
     """Look this job up, whose prolog waits, since it has been given a bad GPU."""
 
@@ -194,7 +209,7 @@ class Note(Struct, frozen=True):
 _OfIncident = RepairAction | Survey | Recheck | AwaitRelease
 _OfDeadNodes = ProbeNodes | EndStepDaemons
 _OfRerun = AwaitTimeLimit | ReviewEnd | RecordFailure
-_OfRecovery = RecoveryAction | RecordFirstStep
+_OfRecovery = RecoveryAction | RecordFirstStep | AwaitSave | MailOwner
 Answered = _OfIncident | _OfRerun | _OfRecovery | OfflinePages | SeekRoom | CheckAtProlog | WatchRanks | _OfDeadNodes
 Work = Answered | Poison | AmendHistory | RecordAnomalies | OnJobRestart | OnJobEnd
 Action = Work | Note | Transition

@@ -8,7 +8,8 @@ from slurmrecover.core.model.faults import Fault, Gpu
 from slurmrecover.core.model.job_history import Start
 from slurmrecover.core.model.launch import LauncherState
 from slurmrecover.core.model.retry import Failure
-from slurmrecover.core.model.state import PendingResume, Policy, Poller
+from slurmrecover.core.model.slurm import NodeRecord
+from slurmrecover.core.model.state import Evacuation, PendingResume, Policy, Poller
 from slurmrecover.core.model.suspicion import Suspicion
 
 
@@ -159,6 +160,30 @@ class Released(Struct, frozen=True):
     """A person says that the node is repaired."""
 
     is_drained: bool  # by us, as Slurm has it
+    evacuated_for: str = ""  # its reason there, if that is an evacuation's
+
+
+class EvacuationAsked(Struct, frozen=True):
+    job: int
+    evacuation: Evacuation
+
+
+class Recalled(Struct, frozen=True):
+    """The first look at the node's record since the journal began."""
+
+    node: NodeRecord
+
+
+class WentDown(Struct, frozen=True):
+    """Slurm keeps the node down, so the boot that has lost its journal was unclean."""
+
+
+class CommentStored(Struct, frozen=True):
+    digest: int
+
+
+class Tested(Struct, frozen=True):
+    """A GPU test has begun."""
 
 
 class Scored(Struct, frozen=True):
@@ -169,10 +194,11 @@ class Scored(Struct, frozen=True):
 
 
 class Subsided(Struct, frozen=True):
-    """The evidence for this early rule is gone."""
+    """The evidence for this early rule is gone, or this check of the site's passes again."""
 
     rule: str
     gpu: str | None
+    part: str = ""
 
 
 class WeightSet(Struct, frozen=True):
@@ -200,8 +226,18 @@ class Finished(Struct, frozen=True):
 
 JobEvent = JobSeen | JobPolled | JobReported | AnomaliesReported | LauncherSeen | StepReported | JobFlushed | JobEnded
 ProgressEvent = FirstStepMade | StepReached
-HealthEvent = Scored | Subsided | WeightSet
-DaemonEvent = Started | Reconfigured | Stopping | PauseSet | Released | PendingResumeSet | Note
+HealthEvent = Scored | Subsided | WeightSet | Tested
+AdminEvent = PauseSet | Released | EvacuationAsked | Drilled
+DaemonEvent = Started | Reconfigured | Stopping | PendingResumeSet | Recalled | WentDown | CommentStored | Note
 Event = (
-    DaemonEvent | FaultSeen | Drilled | Hung | Stalled | Suspected | JobEvent | ProgressEvent | HealthEvent | Finished
+    DaemonEvent
+    | AdminEvent
+    | FaultSeen
+    | Hung
+    | Stalled
+    | Suspected
+    | JobEvent
+    | ProgressEvent
+    | HealthEvent
+    | Finished
 )

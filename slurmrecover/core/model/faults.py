@@ -9,6 +9,7 @@ from msgspec.structs import replace
 UNKNOWN_GPU = "unknown"  # for a line that gives no address
 DRILL, HANG, FAILURE, TIME_LIMIT = "drill", "hang", "failure", "time-limit"
 DEAD_NODE, RETURNED_HOST, LAUNCHER, UNCLEAN_BOOT = "dead-node", "returned-host", "launcher", "unclean-boot"
+SITE, EVACUATION, MAINTENANCE = "site", "evacuation", "maintenance"  # a check's finding; a job's move; a node's return
 
 
 class _Ranked(Enum):
@@ -125,6 +126,9 @@ _PLACES = {
     RETURNED_HOST: "another node",
     LAUNCHER: "the node",
     UNCLEAN_BOOT: "the node",
+    SITE: "the node",
+    EVACUATION: "a node",
+    MAINTENANCE: "the node",
 }
 
 
@@ -159,21 +163,32 @@ class Fault(Struct, frozen=True, omit_defaults=True):
     @property
     def subject(self) -> str:
         """Faults of one subject can be one incident."""
-        return f"{self.kind} {self.job}" if self.is_synthetic else self.gpu or _SUBJECTS.get(self.kind, self.kind)
+        if self.is_synthetic:
+            return f"{self.kind} {self.job}"
+        return self.gpu or (
+            f"{SITE} {self.name} {self.part}" if self.kind == SITE else _SUBJECTS.get(self.kind, self.kind)
+        )
 
     @property
     def is_drill(self) -> bool:
         return self.kind == DRILL
 
     @property
+    def is_asked(self) -> bool:
+        """By a person's command."""
+        return self.kind in (DRILL, EVACUATION, MAINTENANCE)
+
+    @property
     def is_synthetic(self) -> bool:
         """It hits one named job, and no part of this node."""
-        return self.kind in (DRILL, HANG, FAILURE, TIME_LIMIT, DEAD_NODE, RETURNED_HOST, LAUNCHER)
+        return self.kind in (DRILL, HANG, FAILURE, TIME_LIMIT, DEAD_NODE, RETURNED_HOST, LAUNCHER, EVACUATION)
 
     @property
     def is_owners_request(self) -> bool:
         """A user has raised it, or asked for it. It gets no fence and no priority, which a user could not take."""
-        return self.is_synthetic and not (self.diagnosis.needs_repair or self.is_of_another_node)
+        return self.is_synthetic and not (
+            self.diagnosis.needs_repair or self.is_of_another_node or self.kind == EVACUATION
+        )
 
     @property
     def is_of_another_node(self) -> bool:

@@ -36,12 +36,14 @@ class MarkedList(Generic[_Entry]):
             return []
 
     def written(self, comment: str, entries: list[_Entry]) -> str:
+        """Without entries, the list is taken out."""
         listed = msgspec.json.encode(entries).decode()
         try:
             members = msgspec.json.decode(comment.encode(), type=dict[str, msgspec.Raw])
         except (msgspec.DecodeError, UnicodeError, RecursionError):
-            return f"{self._pattern.sub('', comment)} {self._mark}{listed}".lstrip(" ")
-        return msgspec.json.encode(members | {self._mark: msgspec.Raw(listed)}).decode()
+            return (self._pattern.sub("", comment) + f" {self._mark}{listed}" * bool(entries)).lstrip(" ")
+        members[self._mark] = msgspec.Raw(listed)
+        return msgspec.json.encode({key: it for key, it in members.items() if entries or key != self._mark}).decode()
 
 
 class Start(Struct, frozen=True):
@@ -103,6 +105,11 @@ class Interruption(Struct, frozen=True, omit_defaults=True):
     reached_step: Step | None = None  # that it had begun when it was stopped
     resumption: Resumption | None = None  # once it has made a step again
     outcome_code: str = ""  # that of the event which told the outcome
+    evacuated: bool = False  # an admin has had it moved off `node`, for the maintenance in `cause`
+
+    @property
+    def was_asked(self) -> bool:
+        return self.drill or self.evacuated
 
     @property
     def is_rerun(self) -> bool:
@@ -144,6 +151,8 @@ class Interruption(Struct, frozen=True, omit_defaults=True):
     def headline(self) -> str:
         if self.is_rerun:
             return self.failure.headline if self.failure else "the job reached its time limit"
+        if self.evacuated:
+            return f"node {self.node} was evacuated for maintenance"
         if self.dead_nodes:
             return f"node{'s' * bool(self.dead_nodes[1:])} {some(self.dead_nodes)} stopped answering"
         if self.has_returned:
@@ -151,7 +160,9 @@ class Interruption(Struct, frozen=True, omit_defaults=True):
         if self.by_launcher:
             return "its launcher replaced a node" if self.launch else "its launcher could not restart it in place"
         state = "was getting sick" if self.early else "was known to be bad" if self.turned_away else "failed"
-        return "the job hung" if self.hang else f"{self.gpu} on node {self.node} {state}"
+        is_whole, detail = self.gpu.startswith("the node"), self.gpu.removeprefix("the node")
+        part = f"node {self.node}{detail}" if is_whole else f"{self.gpu} on node {self.node}"
+        return "the job hung" if self.hang else f"{part} {state}"
 
 
 def some(names: Sequence[str]) -> str:
@@ -161,17 +172,22 @@ def some(names: Sequence[str]) -> str:
 def notice_of(entry: Interruption, job: str) -> str:
     """For the job's output."""
     what = f"{entry.headline}: {entry.cause}"
-    if entry.failure:
+    if entry.launch:
+        deed = "was restarted in place"
+    elif entry.failure:
         deed = f"was requeued, and {entry.failure.decision}"
     elif entry.held:
         deed = (
             f"is held, as {entry.restarts_without_progress} runs in a row showed no progress (scontrol release {job})"
         )
+    elif entry.evacuated:
+        deed = "was saved and moved"
     elif entry.early or entry.turned_away:
         deed = "was moved in time" if entry.early else "was sent elsewhere before it began"
     else:
         deed = "was moved to let a repair go ahead" if entry.moved else "was requeued"
-    return f"slurmrecover: after run {entry.attempt + 1}, job {job} {deed}; {what}. See: slurmrecover explain {job}"
+    when = f"in run {entry.attempt + 1}" if entry.launch else f"after run {entry.attempt + 1}"
+    return f"slurmrecover: {when}, job {job} {deed}; {what}. See: slurmrecover explain {job}"
 
 
 _HISTORY = MarkedList("slurmrecover:v1:", list[Interruption])

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 REASON_PREFIX = "slurmrecover:"
 EVACUATED_PREFIX = "evacuated:"  # which a repair takes for someone else's drain, and so never lifts
+HELD_REASON = f"{EVACUATED_PREFIX} while it was out for another reason"
 NOT_RESPONDING = "Not responding"  # Slurm's own reason, with which a node comes back by ReturnToService
 DOWN_BY_SLURM = (NOT_RESPONDING, "Node unexpectedly rebooted")
 TOP_PRIORITY = 4294967293
@@ -99,6 +100,15 @@ def fence_name(run: str) -> str:
 def dead_node_mark(run: str) -> str:
     """A reservation, since 22.05 may refuse all changes to the record of a job that has lost a node."""
     return f"{fence_name(run)}-dead-node"
+
+
+def repair_guard(node: str) -> str:
+    """Keeps jobs off a node during a reset, a reload or a test."""
+    return f"slurmrecover-repair-{node}"
+
+
+def is_repair_guard(reservation: str) -> bool:
+    return reservation.startswith(repair_guard(""))
 
 
 def maintenance_hold(node: str) -> str:
@@ -193,6 +203,13 @@ class NodeRecord(Struct, frozen=True):
     gpus_in_use: int = 0
     shares_in_use: int = 0  # shards, or percents of MPS
     features: frozenset[str] = frozenset()
+    is_allocated: bool = False
+    is_promised: bool = False  # to a job that is yet to start, or to a reservation
+    comment: str = ""
+
+    @property
+    def is_evacuated(self) -> bool:
+        return self.out_of_service and self.reason.startswith(EVACUATED_PREFIX)
 
     @property
     def ours(self) -> bool:
@@ -249,6 +266,7 @@ class Allocation(Struct, frozen=True):
     excluded: tuple[str, ...] = ()
     expedited: bool = False  # sbatch --requeue=expedite: Slurm puts no hold on it after a requeue
     demands: Demands = Demands()
+    mail_user: str = ""  # if it has asked for any mail
 
 
 class Forecast(Struct, frozen=True):

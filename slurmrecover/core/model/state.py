@@ -7,7 +7,17 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from slurmrecover.core.model.anomalies import Slowdown
-from slurmrecover.core.model.faults import RETURNED_HOST, UNCLEAN_BOOT, Culprit, Fault, Gpu, Remedy, Rung, Severity
+from slurmrecover.core.model.faults import (
+    MAINTENANCE,
+    RETURNED_HOST,
+    UNCLEAN_BOOT,
+    Culprit,
+    Fault,
+    Gpu,
+    Remedy,
+    Rung,
+    Severity,
+)
 from slurmrecover.core.model.job_history import Interruption
 from slurmrecover.core.model.launch import LauncherState
 from slurmrecover.core.model.marks import Mark
@@ -64,6 +74,11 @@ class Poller(Enum):
     SCRIPT = "script"  # the batch script, or a program that it runs without srun
 
 
+class Evacuation(Struct, frozen=True):
+    node: str  # one of those that a job must leave
+    reason: str
+
+
 class Job(Struct):
     """A job on this node, from its prolog until its epilog returns."""
 
@@ -105,6 +120,7 @@ class Job(Struct):
     prolog_at: float = 0.0  # as `since`, which each launch moves on
     reached: tuple[int, int] | None = None  # the launch that has ended last, and the step that it had begun here
     timed_launch: int | None = None  # the last one whose first step was reported
+    evacuation: Evacuation | None = None  # until it can save
 
     @property
     def is_idle(self) -> bool:
@@ -207,8 +223,13 @@ class Incident(Struct):
     @property
     def is_a_failure(self) -> bool:
         """One that counts in a node's history and a fleet's."""
-        is_routine = self.can_wait and self.needs_repair
+        is_routine = (self.can_wait and self.needs_repair) or self.is_maintenance
         return any(fault.diagnosis.is_urgent for fault in self.faults) and not (self.cause.is_synthetic or is_routine)
+
+    @property
+    def is_maintenance(self) -> bool:
+        """It stands for an evacuation's drain, which an admin has released."""
+        return self.subject == MAINTENANCE
 
     @property
     def is_unclaimed(self) -> bool:
@@ -334,6 +355,7 @@ class RestartReason(Enum):
     IN_THE_WAY = "in-the-way"  # of a repair
     EARLY = "early"  # its GPU is getting sick
     TURNED_AWAY = "turned-away"  # it was about to start on a bad GPU
+    EVACUATED = "evacuated"  # one of its nodes, for maintenance
     FAILED = "failed"  # without a fault
     TIME_LIMIT = "time-limit"
     REPLACED = "replaced"  # its launcher has replaced dead nodes, which is only recorded
@@ -485,6 +507,9 @@ class NodeState(Struct):
     is_degraded: bool = field(default=False, name="is_wary")  # its health score is high
     site_weight: int | None = None  # its Weight in Slurm, while we have raised that
     has_stopped: bool = False  # in good order
+    is_new: bool = False  # the journal is, and the node's Comment in Slurm is yet to be read
+    comment_digest: int | None = 0  # of what we have put there
+    tested_wall: float = 0.0
 
     def copy(self) -> "NodeState":
         """Deep enough, because the entries' own fields are only ever replaced."""

@@ -7,9 +7,9 @@ from itertools import chain
 from msgspec.structs import replace
 
 from slurmrecover.core.health import history
-from slurmrecover.core.model.actions import Action, LocalJob, Note, Outcome, RecoveryAction, Result
-from slurmrecover.core.model.faults import DEAD_NODE, HANG, LAUNCHER, RETURNED_HOST, Fault
-from slurmrecover.core.model.job_history import entry_for, read_history
+from slurmrecover.core.model.actions import Action, LocalJob, MailOwner, Note, Outcome, RecoveryAction, Result
+from slurmrecover.core.model.faults import DEAD_NODE, EVACUATION, HANG, LAUNCHER, RETURNED_HOST, Fault
+from slurmrecover.core.model.job_history import entry_for, notice_of, read_history
 from slurmrecover.core.model.options import Options, parse_options
 from slurmrecover.core.model.retry import Failure
 from slurmrecover.core.model.slurm import TOP_PRIORITY
@@ -26,9 +26,11 @@ from slurmrecover.core.repair import machine as repair
 UNDECIDED = (Phase.CONSULTING, Phase.RELAUNCHING, Phase.FENCING, Phase.NOTIFYING, Phase.GRACE, Phase.REQUEUEING)
 _LEFT_ALONE = (Outcome.OVER_BUDGET, Outcome.BLOCKED)  # instead of a fence
 _RERUNS = (Reason.FAILED, Reason.TIME_LIMIT)
+_MAILED = ("job.released", "job.relaunched", "job.held")
 _UNSAVEABLE = (DEAD_NODE, RETURNED_HOST, LAUNCHER)  # its ranks cannot reach each other, or have ended
 _PLIGHTS = {
     HANG: "hangs",
+    EVACUATION: "is moved off {cause.part} for maintenance: {cause.diagnosis.explanation}",
     DEAD_NODE: "has lost {cause.part}",
     LAUNCHER: "has a launcher that says: {cause.diagnosis.explanation}",
     RETURNED_HOST: "has lost its step to {cause.part}",
@@ -57,7 +59,7 @@ def begin(
     is_over, options = reason is Reason.REPLACED, parse_options(record.comment)
     job.hit |= not is_over
     replaced = (each.dead_nodes for each in read_history(record.admin_comment) if each.attempt == record.restarts)
-    is_in_place = job.launcher_state is not None and reason not in _RERUNS
+    is_in_place = job.launcher_state is not None and reason not in (*_RERUNS, Reason.EVACUATED)
     previous = entry_for(record.admin_comment, record.restarts - 1)
     restarts = eligibility.count_restart(state.policy, job, record, reason, cause)
     # A second fault can come before the first one's boost is taken back.
@@ -66,8 +68,9 @@ def begin(
     boosted = inherited is not None or (may_boost and record.priority != TOP_PRIORITY)
     bad_nodes = previous.exclusions if previous and reason is Reason.TURNED_AWAY else ()
     remarks = options.problems
-    if state.node in local_job.allocation.required and not cause.is_synthetic and not job.launcher_state:
-        remarks += (f"It asked for {state.node} by name, so it can restart only when that node is back.",)
+    out = cause.part if reason is Reason.EVACUATED else None if cause.is_synthetic or job.launcher_state else state.node
+    if out in local_job.allocation.required:
+        remarks += (f"It asked for {out} by name, so it can restart only when that node is back.",)
     recovery = Recovery(
         record=record,
         allocation=replace(local_job.allocation, share=replace(share, gpus={"": len(job.gpus)} | share.gpus)),
@@ -112,7 +115,7 @@ def _save_request(policy: Policy, options: Options, job: Job, reason: Reason, li
         return SaveRequest()
     listens = bool(options.signal) or job.reads_notices
     stands_still = reason is not Reason.HIT and bool(job.pollers & {Poller.CHECKPOINTER, Poller.LOOP})
-    is_optional = stands_still and reason is Reason.EARLY and not listens
+    is_optional = stands_still and reason in (Reason.EARLY, Reason.EVACUATED) and not listens
     grace = policy.default_grace * listens if options.grace is None else options.grace
     grace = grace or stands_still * (policy.max_grace if is_optional else policy.default_grace)
     script_saves = options.to_batch_shell or Poller.SCRIPT in job.pollers
@@ -152,6 +155,8 @@ def fire(state: NodeState, recovery: Recovery, trigger: Enum, now: float, detail
         yield _note(recovery, row.code, sentence)
     if row.code == "job.held":
         yield Note("alert.job-held", sentence, recovery.incident, record.id, record.uid)
+    if row.code in _MAILED:
+        yield from _mail(recovery, is_held=row.code == "job.held")
     if row.to is Phase.CLOSED:
         _close(state, recovery, trigger)
     else:
@@ -160,6 +165,15 @@ def fire(state: NodeState, recovery: Recovery, trigger: Enum, now: float, detail
 
 def _note(recovery: Recovery, code: str, sentence: str) -> Note:
     return Note(code, sentence, recovery.incident, recovery.record.id, recovery.record.uid, story(recovery))
+
+
+def _mail(recovery: Recovery, is_held: bool) -> Iterator[Action]:
+    """Not of what its owner has asked for, or of a start that it never noticed."""
+    is_news = recovery.reason not in (*_RERUNS, Reason.TURNED_AWAY) and not recovery.cause.is_drill
+    if recovery.allocation.mail_user and (is_news or is_held):
+        yield MailOwner(
+            recovery.record, recovery.allocation, notice_of(story(recovery), recovery.record.whole), is_held
+        )
 
 
 def _close(state: NodeState, recovery: Recovery, trigger: Enum) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from slurmrecover.core.health.precursors import CHECK_FAILED
 from slurmrecover.core.model.actions import Action, CheckAtProlog, Note, Outcome, Result, SeekRoom
 from slurmrecover.core.model.events import Scored, Subsided
+from slurmrecover.core.model.faults import SITE, Remedy
 from slurmrecover.core.model.job_history import entry_for
 from slurmrecover.core.model.options import parse_options
 from slurmrecover.core.model.slurm import JobRecord
@@ -53,9 +54,9 @@ def reason_to_move(state: NodeState, job: Job) -> Incident | None:
     for incident in (each for each in state.incidents.values() if each.drained_at is not None):
         if job.spared_from == incident.id and incident.phase is RepairPhase.AWAITING_LINK:
             return incident
-        if incident.phase in _WAITING and incident.is_early and incident.gpu:
-            is_due = incident.rung in state.policy.rungs
-            if incident.indexes & job.gpus or (is_due and escalation.waits_for(state, incident, job.id, job.gpus)):
+        if incident.phase in _WAITING and incident.is_early and (incident.gpu or incident.cause.kind == SITE):
+            is_due, is_on_it = incident.rung in state.policy.rungs, not incident.gpu or incident.indexes & job.gpus
+            if is_on_it or (is_due and escalation.waits_for(state, incident, job.id, job.gpus)):
                 return incident
     return None
 
@@ -126,7 +127,7 @@ def on_prolog_check(state: NodeState, job: Job, result: Result, now: float) -> I
         refusal = f"{_MAX_TURNS} nodes in a row have turned it away"
     if refusal:
         text = f"Job {record.whole} starts in spite of the fault of {barring[0].place}: {refusal}."
-        yield Note("job.admitted", text, barring[0].id, job.id, job.uid)
+        yield Note("alert.job-admitted", text, barring[0].id, job.id, job.uid)
         return
     yield from recovery.begin(state, barring[0], barring[0].cause, local_job, now, RestartReason.TURNED_AWAY)
 
@@ -137,11 +138,19 @@ def on_score(state: NodeState, event: Scored) -> Iterator[Action]:
 
 
 def on_subsided(state: NodeState, event: Subsided, now: float) -> Iterator[Action]:
-    """A drained GPU falls idle and cools, which proves nothing. Only a checklist's own drain ends with its cause."""
+    """A drained GPU falls idle and cools, which proves nothing. Only a check's own drain ends with its cause."""
     for incident in state.open_repairs():
-        rules = {fault.name for fault in incident.faults if fault.diagnosis.needs_repair}
-        if incident.pci == event.gpu and rules == {event.rule}:
-            if event.rule == CHECK_FAILED and incident.phase is RepairPhase.KEPT_OUT:
+        rules = {(fault.name, fault.part) for fault in incident.faults if fault.diagnosis.needs_repair}
+        if incident.pci == event.gpu and rules == {(event.rule, event.part)}:
+            is_a_checks = event.rule == CHECK_FAILED or (
+                incident.cause.kind == SITE and incident.remedy is Remedy.DRAIN
+            )
+            # One whose release has failed is for a person, or it would be tested again at each run of the check.
+            if (
+                is_a_checks
+                and incident.phase is RepairPhase.KEPT_OUT
+                and not (incident.by_hand and incident.cause.kind == SITE)
+            ):
                 yield from repair.release(state, incident, True, now)
             else:
                 yield from repair.fire(state, incident, Trigger.SUBSIDED, now)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from slurmrecover.core.incidents import synthetic_faults
 from slurmrecover.core.model.actions import (
     Action,
     AwaitTimeLimit,
@@ -22,12 +23,12 @@ from slurmrecover.core.model.actions import (
 )
 from slurmrecover.core.model.anomalies import plain
 from slurmrecover.core.model.events import StepReported
-from slurmrecover.core.model.faults import FAILURE, TIME_LIMIT, Diagnosis, Fault, Remedy, Restart, Scope
+from slurmrecover.core.model.faults import FAILURE, TIME_LIMIT
 from slurmrecover.core.model.job_history import Interruption, continuations_of, last_failure
 from slurmrecover.core.model.options import parse_options
 from slurmrecover.core.model.retry import Failure, Verdict, judge
 from slurmrecover.core.model.slurm import JobOutcome, JobRecord, RunLimits, job_outcome
-from slurmrecover.core.model.state import Incident, Job, NodeState, Policy, RestartReason
+from slurmrecover.core.model.state import Job, NodeState, Policy, RestartReason
 from slurmrecover.core.recovery import eligibility
 from slurmrecover.core.recovery import machine as recovery
 
@@ -103,7 +104,7 @@ def on_review(state: NodeState, job: Job, result: Result, now: float) -> Iterato
     elif result.failure and may_be_retried(job, record) and _is_leader(record):
         limit = min(job.retries, max(state.policy.most_restarts, state.policy.restarts))
         failure = judge(result.failure, last_failure(record.admin_comment), limit, record)
-        incident = _incident(state, FAILURE, "Failure", failure.cause, job, now)
+        incident = synthetic_faults.of_job(state, FAILURE, "Failure", failure.cause, job, now)
         yield from recovery.begin(
             state, incident, incident.cause, local_job, now, RestartReason.FAILED, failure=failure
         )
@@ -122,7 +123,9 @@ def _continue(state: NodeState, job: Job, local_job: LocalJob, now: float, grace
         text = f"Job {record.whole} ends at its time limit: {refusal}."
         yield Note("job.not-continued", text, job=job.id, uid=job.uid)
         return
-    incident = _incident(state, TIME_LIMIT, "Time limit", f"continuation {number} of {job.continuations}", job, now)
+    incident = synthetic_faults.of_job(
+        state, TIME_LIMIT, "Time limit", f"continuation {number} of {job.continuations}", job, now
+    )
     reason = RestartReason.TIME_LIMIT
     yield from recovery.begin(state, incident, incident.cause, local_job, now, reason, continuation=(number, grace))
 
@@ -134,14 +137,6 @@ def _is_leader(record: JobRecord) -> bool:
 
 def _attempt(job: Job, record: JobRecord) -> int:
     return record.restarts if job.attempt is None else job.attempt
-
-
-def _incident(state: NodeState, kind: str, name: str, explanation: str, job: Job, now: float) -> Incident:
-    """Only for its number. The job is known, and nothing is repaired."""
-    diagnosis = Diagnosis(explanation, scope=Scope.NODE, remedy=Remedy.RESTART_APP, restart=Restart.NONE)
-    fault = Fault(kind, name, diagnosis, job=job.id, at=now, wall=state.epoch + now)
-    state.incident_count += 1
-    return Incident(state.incident_count, fault.subject, None, (fault,), now)
 
 
 def on_step_report(state: NodeState, job: Job, event: StepReported, now: float) -> Iterator[Action]:

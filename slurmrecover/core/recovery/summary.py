@@ -3,7 +3,7 @@
 from itertools import pairwise
 from operator import itemgetter
 
-from slurmrecover.core.model.faults import HANG, LAUNCHER, RETURNED_HOST, Culprit
+from slurmrecover.core.model.faults import EVACUATION, HANG, LAUNCHER, RETURNED_HOST, Culprit
 from slurmrecover.core.model.job_history import Interruption
 from slurmrecover.core.model.state import Recovery, RestartReason
 from slurmrecover.core.model.state import RecoveryPhase as Phase
@@ -39,12 +39,17 @@ def story(recovery: Recovery) -> Interruption:
 
     return Interruption(
         attempt=recovery.record.restarts,
-        node=cause.nodes[0] if cause.nodes else cause.part if cause.kind == RETURNED_HOST else recovery.node,
+        node=cause.nodes[0]
+        if cause.nodes
+        else cause.part
+        if cause.kind in (RETURNED_HOST, EVACUATION)
+        else recovery.node,
         gpu=recovery.place,
         codes=recovery.codes,
         cause=cause.diagnosis.explanation,
         at=round(cause.wall, 3),
-        doubtful=is_hang or not (cause.diagnosis.is_urgent or cause.diagnosis.culprit is Culprit.HARDWARE),
+        doubtful=is_hang
+        or not (cause.is_asked or cause.diagnosis.is_urgent or cause.diagnosis.culprit is Culprit.HARDWARE),
         suspect_since=wall(recovery.suspect_since),
         stopped_at=wall(recovery.entered.get(Phase.KEEPING_OUTPUT) or recovery.entered.get(Phase.RECORDING)),
         saved_step=recovery.saved_step,
@@ -58,6 +63,7 @@ def story(recovery: Recovery) -> Interruption:
         turned_away=recovery.restarts.turned_away,
         bad_nodes=recovery.placement.bad_nodes if recovery.placement.exclude_node else (),
         drill=cause.is_drill,
+        evacuated=cause.kind == EVACUATION,
         boosted=recovery.placement.boosted and not recovery.in_place,
         nice=recovery.placement.nice,
         phases=_durations(recovery),

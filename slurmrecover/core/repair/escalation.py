@@ -82,6 +82,9 @@ def unmet_need(incident: Incident) -> str:
 
 def touched(state: NodeState, incident: Incident) -> tuple[Gpu, ...]:
     """The GPUs that its repair acts on."""
+    if incident.is_maintenance:  # a job that has stayed all along is not waited for
+        in_use = {index for job in state.jobs.values() for index in job.gpus}
+        return tuple(gpu for gpu in state.gpus if in_use.isdisjoint(gpu.indexes()))
     if incident.rung in (Rung.RELOAD, Rung.REBOOT) or (incident.by_hand and incident.gpu is None):
         return state.gpus
     return tuple(gpu for gpu in state.gpus if gpu.pci in (incident.pci, *incident.peers))
@@ -117,8 +120,12 @@ def note_attempt(state: NodeState, incident: Incident, now: float) -> None:
     rung = incident.rung or Rung.RESET
     attempt = Attempt(incident.part, incident.id, rung, wall, incident.summary, cause.line, incident.by_hand)
     attempt = replace(attempt, could_wait=incident.can_wait, was_degraded=incident.was_degraded)
+    state.attempts = (*recent_attempts(state, wall), attempt)[-_MAX_ATTEMPTS:]
+
+
+def recent_attempts(state: NodeState, wall: float) -> list[Attempt]:
     oldest = wall - max(state.policy.budget_window, state.policy.probation * _DEGRADED_PROBATIONS)
-    state.attempts = (*(each for each in state.attempts if each.wall >= oldest), attempt)[-_MAX_ATTEMPTS:]
+    return [each for each in state.attempts if each.wall >= oldest]
 
 
 def forget_attempt(state: NodeState, incident: Incident) -> None:

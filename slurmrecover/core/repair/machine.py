@@ -6,8 +6,9 @@ from enum import Enum
 from msgspec.structs import replace
 
 from slurmrecover.core.model.actions import Action, AwaitRelease, Note, Outcome, RepairAction, Result
-from slurmrecover.core.model.faults import Diagnosis, Fault, Remedy, Rung, Scope
+from slurmrecover.core.model.faults import MAINTENANCE, Diagnosis, Fault, Remedy, Rung, Scope
 from slurmrecover.core.model.readings import describe_offlining, lasting_flaw
+from slurmrecover.core.model.slurm import EVACUATED_PREFIX
 from slurmrecover.core.model.state import Incident, NodeState
 from slurmrecover.core.model.state import RepairPhase as Phase
 from slurmrecover.core.model.table import Transition
@@ -54,13 +55,9 @@ def expects_return(state: NodeState, incident_id: int) -> bool:
     )
 
 
-def another_keeps_node_out(state: NodeState, incident_id: int) -> bool:
-    return any(
-        other.id != incident_id
-        and other.phase is not Phase.RESUMING
-        and (other.drained_at is not None or is_active(other) or other.phase is Phase.KEPT_OUT)
-        for other in state.faulty_parts()
-    )
+def another_keeps_node_out(state: NodeState, incident_id: int) -> Incident | None:
+    others = (each for each in state.faulty_parts() if each.id != incident_id and each.phase is not Phase.RESUMING)
+    return next((it for it in others if it.drained_at is not None or is_active(it) or it.phase is Phase.KEPT_OUT), None)
 
 
 def fire(state: NodeState, incident: Incident, trigger: Enum, now: float, detail: str = "") -> Iterator[Action]:
@@ -152,8 +149,21 @@ def release(state: NodeState, incident: Incident, is_drained: bool, now: float) 
 
 def adopt_drain(state: NodeState, now: float) -> Iterator[Action]:
     """For a drain with our prefix that the journal does not know, as after the journal was damaged."""
+    yield from _adopt(state, Fault("node", "earlier-drain", _LOST_RECORD, at=now, wall=state.epoch + now), now)
+
+
+def end_maintenance(state: NodeState, reason: str, now: float) -> Iterator[Action]:
+    """Only the evacuation is released. A part that is quarantined takes a release of its own."""
+    if not any(each.is_maintenance for each in state.open_repairs()):
+        diagnosis = replace(_LOST_RECORD, explanation=reason.removeprefix(EVACUATED_PREFIX).strip())
+        yield from _adopt(state, Fault(MAINTENANCE, "Maintenance", diagnosis, at=now, wall=state.epoch + now), now)
+    if not is_active(incident := state.incidents[MAINTENANCE]):
+        incident.drain_marks, incident.verdict, incident.first_verdict = (reason,), "", ""
+        yield from release(state, incident, True, now)
+
+
+def _adopt(state: NodeState, fault: Fault, now: float) -> Iterator[Action]:
     state.incident_count += 1
-    fault = Fault("node", "earlier-drain", _LOST_RECORD, at=now, wall=state.epoch + now)
     incident = Incident(state.incident_count, fault.subject, None, (fault,), now, drained_at=now)
     state.incidents[incident.subject] = incident
     escalation.plan(state, incident)

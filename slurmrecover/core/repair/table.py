@@ -36,6 +36,7 @@ class Trigger(Enum):
     REBOOTED = auto()
     WENT_DOWN = auto()  # the node has booted without a shutdown, and no other repair is open
     ADOPTED = auto()  # it stands for a drain of ours that the journal does not know
+    RECALLED = auto()  # it was under way in this boot, by the node's Comment
 
 
 def _is(test: Callable[[Incident], object]) -> Callable[[NodeState, Incident], object]:
@@ -71,6 +72,10 @@ def is_test_due(state: NodeState, incident: Incident) -> bool:
 
 
 _RESUMED = "node.resumed-by-others", "Someone has put the node back in service, so the repair of {gpu} ends here."
+_UNREPAIRED = (
+    "alert.resumed-unrepaired",
+    "Someone has put the node back in service, so jobs get {gpu} although it has not passed its check ({it.summary}).",
+)
 _FAULTED = "node.faulted-since-resume", "Someone has put the node back in service, but {gpu} has faulted again."
 _OVER_BUDGET = (
     "alert.over-budget",
@@ -137,7 +142,8 @@ TABLE: Table[Phase] = Table(
         Row(Outcome, Phase.AWAITING_IDLE, "node.inspected", "{offlining}"),
     ]),
     (_LOOKING_FOR_A_RESUME, [
-        Row(Outcome.FOREIGN, Phase.CLOSED, *_RESUMED),
+        Row(Outcome.FOREIGN, Phase.CLOSED, *_RESUMED, _can_wait),
+        Row(Outcome.FOREIGN, Phase.CLOSED, *_UNREPAIRED),
         Row(Trigger.FAULTED_SINCE, Phase.DRAINING, *_FAULTED),
     ]),
     (Phase.AWAITING_IDLE, [
@@ -206,6 +212,7 @@ TABLE: Table[Phase] = Table(
     ]),
     (Phase.KEPT_OUT, [
         Row(Trigger.PERMITTED, Phase.KEEPING_OUT, when=_undrained),
+        Row(Trigger.RECALLED, Phase.DRAINING),
         Row(Trigger.HOLDER_GONE, Phase.KEEPING_OUT, *_STAYS_OUT, _condemned),
         Row(Trigger.HOLDER_GONE, Phase.AWAITING_IDLE, "node.retried", "Trying {rung} again for {gpu}."),
     ]),
@@ -226,7 +233,7 @@ TABLE: Table[Phase] = Table(
     ]),
 
     # What people do.
-    ((*_IDLE, Phase.AWAITING_LINK), [Row(Trigger.FOUND_RESUMED, Phase.CLOSED, *_RESUMED)]),
+    ((*_IDLE, Phase.AWAITING_LINK), [Row(Trigger.FOUND_RESUMED, Phase.CLOSED, *_UNREPAIRED)]),
     ((Phase.KEPT_OUT, Phase.AWAITING_LINK), [Row(Trigger.DRAINED_ANEW, Phase.CLOSED)]),
     (_IDLE, [
         Row(Trigger.RELEASED, Phase.CLOSED, "node.forgotten", "The fault of {gpu} is forgotten.", _undrained),

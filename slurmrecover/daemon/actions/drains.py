@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from slurmrecover.config.permission import WithheldError
 from slurmrecover.core.model.actions import Outcome, Result
-from slurmrecover.core.model.events import Event, PendingResumeSet
+from slurmrecover.core.model.events import Event, PendingResumeSet, Recalled
 from slurmrecover.core.model.slurm import NodeRecord
 from slurmrecover.core.model.state import Incident, PendingResume, RepairPhase
 from slurmrecover.core.repair import machine as repair
@@ -63,6 +63,8 @@ class Drains:
     async def look(self) -> NodeRecord:
         """At this node. A drain of ours whose reason Slurm has replaced is taken back."""
         node = await self._slurm.node(self._node)
+        if self._context.state().is_new:  # every drain looks first, so no repair begins without the node's past
+            self._dispatch(Recalled(node))
         if node.out_of_service and node.reason.startswith(_KILL_FAILED):
             repairs = self._context.state().open_repairs()
             if own := next((it for it in repairs if it.drained_at is not None and not it.drained_by_others), None):
@@ -79,7 +81,12 @@ class Drains:
         async with self._turn:
             await gate.require("drain")
             # A node that is out already needs no place, which is worth a look only if it may be.
-            if state.has_drained or incident.drained_at is not None or self._context.config.actions.partitions:
+            if (
+                state.has_drained
+                or state.is_new
+                or incident.drained_at is not None
+                or self._context.config.actions.partitions
+            ):
                 node = await self.look()
                 gate.check("drain", node.partitions)
                 if node.out_of_service:
@@ -102,7 +109,7 @@ class Drains:
         node = await self.look()
         if not (has_place or node.out_of_service):
             return None
-        if node.out_of_service and not node.ours:
+        if node.out_of_service and not reasons.may_lift(incident, node):
             return Result(Outcome.FOREIGN)
         is_spent = node.reason == reasons.DRILL or self._was_resumed_in_vain(node)
         if node.ours and incident.phase is RepairPhase.DRAINING and not is_spent:
@@ -148,15 +155,19 @@ class Drains:
         refusals: list[SlurmError] = []
         # Slurm sets a node down whose slurmd reports a reboot only after the resume. A resume also cancels a reboot.
         async for _ in looks(math.inf, shortest=0.5):
-            await context.gate.require("drain")
+            await context.gate.require("drain", is_asked=incident.is_maintenance)
             async with self._turn:
                 is_unheard = await self._is_unheard_since_boot(incident)
                 node = await self.look()
                 if not node.out_of_service:
                     return Result(Outcome.DONE if refusals else Outcome.ALREADY)
-                if not node.ours:
+                if not reasons.may_lift(incident, node):
                     return Result(Outcome.FOREIGN)
-                if repair.another_keeps_node_out(context.state(), incident.id):
+                if other := repair.another_keeps_node_out(context.state(), incident.id):
+                    if node.is_evacuated and other.drained_at is None and repair.is_active(other):
+                        continue  # it may yet end without a resume
+                    if node.is_evacuated:  # which that one would take for someone else's drain
+                        await self._slurm.drain(self._node, reasons.of(other))
                     return Result(Outcome.SHARED)
                 if node.rebooting or is_unheard:
                     continue

@@ -25,7 +25,7 @@ class PostRequeue:
         self._slurm = context.slurm
 
     async def amend_history(self, amendment: AmendHistory) -> Result:
-        self._context.gate.check("requeue", is_drill=True)
+        self._context.gate.check("requeue", is_asked=True)
         resumed = amendment.resumed_step is not None
         async for _ in looks(now() + _HISTORY_SECONDS, shortest=0.02, longest=2.0):
             job = await self._slurm.job(amendment.job)
@@ -35,7 +35,7 @@ class PostRequeue:
             # A leader that has taken its boost back is about to write, and would be overwritten.
             if entry is None or (resumed and entry.boosted and not entry.outcome and job.priority != TOP_PRIORITY):
                 continue
-            self._context.gate.check("requeue", is_drill=entry.drill)
+            self._context.gate.check("requeue", is_asked=entry.was_asked)
             if resumed and entry.resumed_step == amendment.resumed_step:
                 return Result(Outcome.DONE)
             said = replace(entry, acknowledged=amendment.acknowledged, resumed_step=amendment.resumed_step)
@@ -47,7 +47,7 @@ class PostRequeue:
 
     async def record_first_step(self, action: RecordFirstStep) -> Result:
         """It looks again after a write, since another node may have written at the same moment."""
-        self._context.gate.check("requeue", is_drill=True)
+        self._context.gate.check("requeue", is_asked=True)
         stories: tuple[Interruption, ...] = ()
         async for _ in looks(now() + _HISTORY_SECONDS, shortest=0.2, longest=5.0):
             job = await self._slurm.job(action.job)
@@ -58,7 +58,7 @@ class PostRequeue:
                 stories = tuple(first_step.timed(each, action) for each in entries if each.is_restart)
                 if all(each in entries for each in stories):
                     break
-                self._context.gate.check("requeue", is_drill=stories[0].drill)
+                self._context.gate.check("requeue", is_asked=stories[0].was_asked)
                 if first_step.may_write(job, action):
                     await self._slurm.set_admin_comment(job, reduce(with_entry, stories, job.admin_comment))
             if not (job.running or job.queued or job.completing):
@@ -85,7 +85,7 @@ class PostRequeue:
         job = await self._slurm.job(job_id)
         if job is None or (entry := checks.entry_of_requeue(job)) is None:
             return Result(Outcome.GONE)
-        if not self._context.may_finish(entry.drill):
+        if not self._context.may_finish(entry.was_asked):
             return Result(Outcome.WITHHELD)
         try:
             await self._settle_output(job, entry)
@@ -116,7 +116,7 @@ class PostRequeue:
         await self._context.write_history(job, entry)
 
     async def on_job_end(self, action: OnJobEnd) -> Result:
-        if not self._context.may_finish(is_drill=False):
+        if not self._context.may_finish(is_asked=False):
             return Result(Outcome.WITHHELD)
         async for _ in looks(now() + _HOOK_SECONDS, longest=5.0):
             job = await self._slurm.job(action.job)

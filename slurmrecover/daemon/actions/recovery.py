@@ -434,7 +434,7 @@ class RecoveryActions:
             await self._slurm.set_excluded(recovery.record, [node for node in excluded if node not in ours])
 
     async def _require(self, recovery: Recovery) -> None:
-        await self._context.gate.require("requeue", recovery.record.partition.split(","), recovery.cause.is_drill)
+        await self._context.gate.require("requeue", recovery.record.partition.split(","), recovery.cause.is_asked)
 
     async def _look(self, recovery: Recovery) -> JobRecord | None:
         return await self._slurm.job(recovery.record.whole)

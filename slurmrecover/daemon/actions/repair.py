@@ -12,10 +12,11 @@ from slurmrecover.config.permission import Deed, WithheldError
 from slurmrecover.core.model.actions import LocalJob, OfflinePages, Outcome, Result
 from slurmrecover.core.model.faults import UNKNOWN_GPU, Rung
 from slurmrecover.core.model.readings import Reading
-from slurmrecover.core.model.slurm import NodeRecord
+from slurmrecover.core.model.slurm import NodeRecord, repair_guard
 from slurmrecover.core.model.state import Incident, RepairPhase
 from slurmrecover.core.repair import escalation, verification
 from slurmrecover.daemon.actions.drains import Drains
+from slurmrecover.daemon.actions.node_comment import NodeComment
 from slurmrecover.daemon.actions.unclean_boot import claim
 from slurmrecover.daemon.context import Context
 from slurmrecover.daemon.local_jobs import LocalJobs
@@ -31,17 +32,17 @@ _LONGEST_HELD_PAUSE, _LONGEST_BLIND_PAUSE = 15.0, 3600.0
 
 
 class RepairActions:
-    def __init__(self, context: Context, drains: Drains, local_jobs: LocalJobs) -> None:
+    def __init__(self, context: Context, drains: Drains, local_jobs: LocalJobs, comment: NodeComment) -> None:
         self._context = context
         self._node = context.node
         self._slurm = context.slurm
         self._host = context.host
-        self._guard = f"slurmrecover-repair-{context.node}"
+        self._guard = repair_guard(context.node)
         self._guard_turn = asyncio.Lock()
         self._is_at_work = False
         self._has_met_a_job = False  # of which no hook has told
         self._seen_out_at = 0.0
-        self._drains, self._local_jobs = drains, local_jobs
+        self._drains, self._local_jobs, self._comment = drains, local_jobs, comment
         self.by_phase: dict[RepairPhase, Callable[[Incident], Awaitable[Result]]] = {
             RepairPhase.DRAINING: drains.drain,
             RepairPhase.SURVEYING: self.survey,
@@ -56,7 +57,7 @@ class RepairActions:
             RepairPhase.CLAIMING: partial(claim, context),
             RepairPhase.TESTING: self._test,
             RepairPhase.RESUMING: drains.resume,
-            RepairPhase.KEEPING_OUT: drains.drain,
+            RepairPhase.KEEPING_OUT: self._keep_out,
         }
 
     async def survey(self, incident: Incident | None = None) -> Result:
@@ -67,6 +68,12 @@ class RepairActions:
             each.record.id for each in runs if incident and each.incident == incident.id and not each.save.is_optional
         }
         return Result(Outcome.DONE, local_jobs=await self._local_jobs.find(known), reading=reading)
+
+    async def _keep_out(self, incident: Incident) -> Result:
+        if incident.drained_at is not None:  # whoever reads the verdict may cut the power next
+            with contextlib.suppress(SlurmError):
+                await self._comment.store()
+        return await self._drains.drain(incident)
 
     async def _inspect(self, incident: Incident) -> Result:
         try:
@@ -131,7 +138,7 @@ class RepairActions:
         ]
 
     async def _obstacle(self, incident: Incident, deed: Deed | None) -> Result | None:
-        await self._context.gate.require(deed)
+        await self._context.gate.require(deed, is_asked=incident.is_maintenance)
         # Slurm has a job here for a moment after our epilog, and for longer if the site has one too.
         async for _ in looks(now() + _EPILOG_SECONDS):
             node, resumed = await self._look()
@@ -142,11 +149,11 @@ class RepairActions:
         return resumed or (Result(Outcome.BUSY, "a job is in the way") if jobs else None)
 
     @contextlib.asynccontextmanager
-    async def _guarded(self, deed: Deed | None, seconds: float) -> AsyncIterator[None]:
+    async def guarded(self, deed: Deed | None, seconds: float, is_asked: bool = False) -> AsyncIterator[None]:
         """A reservation keeps jobs away even if an admin resumes the node in mid-repair."""
         async with self._guard_turn:
             try:
-                await self._context.gate.require(deed)
+                await self._context.gate.require(deed, is_asked=is_asked)
             except WithheldError:
                 await self._drop_stale_guard()
                 raise
@@ -196,7 +203,7 @@ class RepairActions:
         deed: Deed = "reset" if is_reset else "reload"
         work = self._host.reset if is_reset else self._host.reload_driver
         receipt = self._context.receipt(f"{deed}-{incident.id}-{incident.faults[0].wall:.0f}")
-        async with self._guarded(deed, self._context.config.gpus.reset_timeout), self._host.undisturbed():
+        async with self.guarded(deed, self._context.config.gpus.reset_timeout), self._host.undisturbed():
             # Checked last, since waiting for another GPU's reset can take minutes.
             if obstacle := await self._obstacle(incident, deed):
                 return obstacle
@@ -243,6 +250,7 @@ class RepairActions:
             started = await self._slurm.slurmd_start(self._node)
             if not (before := await self._slurm.node(self._node)).rebooting:
                 await self._drains.outlast_registration(started)
+                await self._comment.store()  # a stateless node has nothing else to count its reboots by
                 if obstacle := await self._obstacle(incident, "reboot"):
                     return obstacle
                 if not context.make_durable():
@@ -289,9 +297,11 @@ class RepairActions:
     async def _test(self, incident: Incident) -> Result:
         result = await self._await_idle(incident)
         while result.outcome is not Outcome.FOREIGN:
-            async with self._guarded(None, self._context.config.repair.check_timeout):
+            async with self.guarded(None, self._context.config.repair.check_timeout, incident.is_maintenance):
                 if (obstacle := await self._obstacle(incident, None)) is None:
-                    await self._host.run_check(escalation.touched(self._context.state(), incident))
+                    gpus = escalation.touched(self._context.state(), incident)
+                    if gpus or not (incident.is_maintenance and self._context.state().gpus):
+                        await self._host.run_check(gpus)
                     return Result(Outcome.DONE)
             if obstacle.outcome is Outcome.FOREIGN:
                 return obstacle

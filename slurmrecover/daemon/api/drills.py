@@ -26,7 +26,7 @@ async def start(
     if refusal := eligibility.refusal(executor.state.policy, record, job):
         raise SlurmRecoverError(f"Job {record.whole} would not be restarted after a fault: {refusal}.")
     try:
-        await executor.gate.require("requeue", record.partition.split(","), is_drill=True)
+        await executor.gate.require("requeue", record.partition.split(","), is_asked=True)
     except permission.WithheldError as reason:
         raise SlurmRecoverError(f"No job can be restarted here, as {reason}.") from None
     state = executor.state

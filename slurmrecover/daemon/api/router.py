@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import msgspec
 
 from slurmrecover.config.schema import Mode
-from slurmrecover.core.model.events import PauseSet, Released
-from slurmrecover.daemon.api import drills
+from slurmrecover.core.model.events import PauseSet
+from slurmrecover.daemon.api import drills, maintenance
 from slurmrecover.daemon.api.anomaly_reports import AnomalyReports
 from slurmrecover.daemon.api.evidence import Evidence
 from slurmrecover.daemon.api.jobs import JobService
@@ -56,10 +56,15 @@ class Router:
                         await self.executor.gate.reservations()
                 return self.outlets.status()
             case wire.Release():
-                is_drained = (await self.executor.drains.look()).ours
-                self.executor.dispatch(Released(is_drained))
+                await maintenance.release(self.executor)
                 self.health.monitor.tracker.forget_links()
                 return self.outlets.status()
+            case wire.Evacuate():
+                return await maintenance.evacuate(request, self.executor, self.jobs)
+            case wire.SiteFinding():
+                return await maintenance.take_finding(request, self.executor)
+            case wire.Verify():
+                await self.executor.gpu_tests.begin()
             case wire.Reload():
                 return self.reload()
             case wire.AskEvidence():
@@ -82,9 +87,9 @@ class Router:
             case wire.Drill():
                 await drills.start(request, owner, self.executor)
             case wire.AskStatus():
-                return self.outlets.status()
-            case wire.AskEvents(after, limit):
-                return wire.Events(self.executor.journal.events(after, limit, owner))
+                return msgspec.structs.replace(self.outlets.status(), is_testing=self.executor.gpu_tests.is_running)
+            case wire.AskEvents(after, limit, since, of_job):
+                return wire.Events(self.executor.journal.events(after, limit, owner, since, of_job))
             case wire.DrainIfFailing():
                 await self.health.drain_if_failing()
             case wire.AskHealth(afresh):

@@ -204,6 +204,7 @@ def test_a_damaged_journal_is_kept_and_a_drain_that_it_recorded_waits_for_a_rele
     cluster.wait_until_settled()
 
     damage()
+    cluster.output("scontrol", "update", "NodeName=n1", "Comment=a tool of the site's has overwritten ours")
     cluster.reboot("n1")  # so that the kernel log does not tell of the fault again
     time.sleep(2)  # Slurm sets a node down that is resumed in its first seconds
     cluster.break_gpu("contained-ecc", gpu=1)

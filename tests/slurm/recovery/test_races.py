@@ -311,7 +311,7 @@ def test_after_an_admins_resume_nothing_is_reset_under_the_next_job(make_cluster
         set_node(cluster, "n1", "State=RESUME")
         job = cluster.start(gpus=4)
 
-    cluster.wait_for_event("node.resumed-by-others")
+    cluster.wait_for_event("alert.resumed-unrepaired")
     cluster.wait_until_settled()
     assert (daemons.count("reset"), cluster.resets(), cluster.drain_reason()) == (0, [0, 0, 0, 0], "")
     assert (cluster.field(job, "State"), cluster.field(job, "RestartCnt")) == ("RUNNING", "0")

@@ -196,7 +196,7 @@ def test_a_job_is_turned_away_from_each_bad_node_and_is_not_held(make_cluster):
     for options in (["--no-requeue", "--exclude=n2,n3"], ["--nodelist=n1"]):
         stuck = cluster.submit("true", *options)
         cluster.wait_for_state(stuck, "COMPLETED")
-        cluster.wait_for_event("job.admitted", job=stuck)
+        cluster.wait_for_event("alert.job-admitted", job=stuck)
     assert points(cluster.health())["retries"] > 3
 
 

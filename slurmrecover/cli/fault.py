@@ -1,0 +1,83 @@
+import re
+import sys
+
+import click
+
+from slurmrecover.cli import targets
+from slurmrecover.cli.output import json_option, print_json
+from slurmrecover.core.model.faults import Remedy
+from slurmrecover.errors import SlurmRecoverError
+from slurmrecover.node import tools
+from slurmrecover.node.gpu.nvml import NoAnswerError, ToolError
+from slurmrecover.protocol import daemon as wire
+from slurmrecover.system import event_loop
+
+_ACTIONS = [each.value for each in Remedy if each not in (Remedy.RESET_WHEN_IDLE, Remedy.AWAIT_LINK)]
+
+
+@click.command()
+@click.argument("part")
+@click.argument("command", metavar="[-- COMMAND...]", nargs=-1)
+@click.option("--action", type=click.Choice(_ACTIONS), help="What the fault calls for.")
+@click.option("--reason", callback=targets.parse_reason, help="What is wrong.  [default: what COMMAND has printed]")
+@click.option("--name", default="Site check", show_default=True, help="Of the check, in place of an Xid's number.")
+@click.option(
+    "--still-works", is_flag=True, help="Kill no job: move those that lose nothing by it, when there is room."
+)
+@click.option("--clear", is_flag=True, help="The check passes again, so verify and return a node that it has drained.")
+@click.option(
+    "--timeout", default=60.0, show_default=True, type=click.FloatRange(0.1, 86400), help="Seconds for COMMAND."
+)
+@click.option("--nodes", metavar="NODELIST", multiple=True, callback=targets.parse, help="In place of this node.")
+@json_option
+def fault(
+    part: str,
+    command: tuple[str, ...],
+    action: str | None,
+    reason: str,
+    name: str,
+    still_works: bool,
+    clear: bool,
+    timeout: float,
+    nodes: list[str],
+    as_json: bool,
+) -> None:
+    """Raise a fault from a check of your own, which is then treated as an Xid is.
+
+    PART is a GPU's index, UUID or PCI address, or `node`, or a word for anything else that the whole node needs.
+    With COMMAND, the fault is raised if that fails or hangs, and cleared if it passes; the exit status is then 1 or 0.
+
+    \b
+      slurmrecover fault 3 --action reset-gpu --reason "dcgmi diag fails"
+      slurmrecover fault /scratch --action drain -- mountpoint /scratch
+    """
+    if not re.fullmatch(wire.CHECK_NAME, name):
+        raise click.UsageError(
+            "--name may have 40 letters, digits, spaces, dots and dashes; put the rest into --reason."
+        )
+    if not clear and not (action and (reason or command)):
+        raise click.UsageError("Give --action, and --reason or a COMMAND after --; or --clear.")
+    if command and (clear or nodes):
+        raise click.UsageError("COMMAND runs on this node, and clears the fault itself; leave out --nodes and --clear.")
+    failure = event_loop.run(_failure_of(command, timeout)) if command else None
+    reason, has_passed = ": ".join(filter(None, (reason, failure))), clear or failure == ""
+    finding = wire.SiteFinding(name, part, Remedy(action or "drain"), reason, still_works, has_passed)
+    replies, errors = targets.on_each(nodes, lambda daemon: daemon.ask(finding, wire.SiteFindingReply))
+    for node, reply in replies.items():
+        if as_json:
+            print_json({"node": node, "passed": has_passed, "incident": reply.incident, "is_new": reply.is_new})
+        elif reply.text:
+            targets.say_for(nodes, to_errors=False)(node, reply.text)
+    targets.fail_for(nodes, errors)
+    sys.exit(bool(failure))
+
+
+async def _failure_of(command: tuple[str, ...], timeout: float) -> str:
+    """A check that cannot be run says nothing about the node."""
+    try:
+        done = await tools.attempt(command, timeout)
+    except NoAnswerError as error:
+        return str(error)
+    except ToolError as error:
+        raise SlurmRecoverError(f"{error}. No fault is raised.") from None
+    return tools.words_of(done) if done.status else ""

@@ -1,0 +1,294 @@
+"""The cluster, run from a node that is not involved."""
+
+import json
+import re
+import sys
+import time
+
+import pytest
+from cluster import JOBS, wait_for
+
+from slurmrecover.sandbox.plan import INSIDE
+
+
+def head(cluster, *words):
+    return cluster.run("slurmrecover", *words, node=cluster.plan.node_names[-1])
+
+
+def succeeds(cluster, *words):
+    done = head(cluster, *words)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def out(cluster):
+    return {each["node"]: each for each in json.loads(succeeds(cluster, "nodes", "--json"))}
+
+
+def lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def steps_of(cluster, job):
+    return [(int(run), int(step)) for run, step in re.findall(r"run (\d+) did step (\d+)", cluster.read(f"{job}.out"))]
+
+
+def start_saving(cluster, *options, launcher="", nodes=1):
+    job = cluster.submit(
+        f"{launcher} srun {sys.executable} -u {JOBS / 'ailing.py'} 10000", f"--nodes={nodes}", *options
+    )
+    cluster.wait_for_output(job, "did step 5\n")
+    return job
+
+
+def assert_no_step_redone(cluster, job, total=2000):
+    (cluster.folder / "hurry").touch()
+    cluster.wait_for_state(job, "COMPLETED")
+    steps = steps_of(cluster, job)
+    assert ([step for _, step in steps], {run for run, _ in steps}) == (list(range(total)), {0, 1})
+
+
+def write_check(cluster):
+    """It notes each run, and fails on a node while a file of its name exists."""
+    script = 'echo "$1" >> /run/sandbox/checked-$(hostname); ! grep . /run/sandbox/bad-$(hostname) 2>/dev/null'
+    (cluster.folder / "check").write_text(f"#!/bin/sh\n{script}\n")
+    (cluster.folder / "check").chmod(0o755)
+
+
+CHECK = {"check": f"{INSIDE}/check {{gpus}}", "settle": 1}
+
+
+def test_two_nodes_are_evacuated_under_ddp_listed_and_released(make_cluster):
+    cluster = make_cluster(nodes=5, repair=CHECK)
+    write_check(cluster)
+    job = cluster.submit_python("ddp.py", "0.5", "1000", options=["--exclude=n5"])
+    cluster.wait_for_output(job, "did step 3 ")
+    assert "would save, and be moved" in succeeds(cluster, "evacuate", "n[1-2]", "--reason", "x", "--dry-run")
+    assert out(cluster) == {}
+
+    done = json.loads(succeeds(cluster, "evacuate", "n[1-2]", "--reason", "new fans; $(id)", "--wait", "--json"))
+
+    assert (done["drained"], done["is_empty"], [each["job"] for each in done["jobs"]]) == (["n1", "n2"], True, [job])
+    assert_no_step_redone(cluster, job, 80)
+    assert cluster.field(job, "NodeList") == "n[3-4]"
+    assert "node n1 was evacuated for maintenance" in succeeds(cluster, "explain", job)
+    listed = {(each["state"], each["kind"], each["reason"]) for each in out(cluster).values()}
+    assert (list(out(cluster)), listed) == (["n1", "n2"], {("drained", "maintenance", "evacuated: new fans; $(id)")})
+    moves = lines(succeeds(cluster, "events", "n[1-4]", "--job", job, "--since", "10m", "--json"))
+    assert ("n1", "job.requeued") in {(each["node"], each["code"]) for each in moves}
+    assert {each["job"] for each in moves} == {int(job)}
+
+    (cluster.folder / "bad-n2").write_text("a fan is missing")
+    refused = head(cluster, "release", "n[1-2]")
+
+    assert (
+        refused.returncode == 1 and re.search("n2: .*a fan is missing", refused.stderr) and "n1" not in refused.stderr
+    )
+    assert len(cluster.read("checked-n1").split(",")) == 4
+    assert {node: each["kind"] for node, each in out(cluster).items()} == {"n2": "quarantine"}
+    assert "a fan is missing" in succeeds(cluster, "report", "n2")
+    assert [len(each["incidents"]) for each in lines(succeeds(cluster, "status", "n[1-3]", "--json"))] == [0, 1, 0]
+    (cluster.folder / "bad-n2").unlink()
+    assert "n2: The node is back in service." in succeeds(cluster, "release", "n2")
+    assert succeeds(cluster, "nodes") == "No node is out.\n"
+    cluster.assert_nothing_left_behind()
+
+
+def test_an_evacuation_leaves_other_drains_and_the_jobs_that_cannot_save(make_cluster):
+    cluster = make_cluster(nodes=4, mode="observe", repair=CHECK)
+    write_check(cluster)
+    plain = cluster.start("--nodelist=n1", "--time=60", "--job-name=plain")
+    fixed = start_saving(cluster, "--nodelist=n1", "--no-requeue")
+    cluster.output("scontrol", "update", "NodeName=n2", "State=DRAIN", "Reason=NHC: /scratch is full")
+    cluster.power_off("n3")
+    assert "Slurm knows no node n9" in head(cluster, "evacuate", "n1,n9", "--reason", "x").stderr
+
+    said = succeeds(cluster, "evacuate", "n[1-3]", "--reason", "BIOS")
+
+    assert re.search(rf"Job {plain} \(\w+, plain\) stays on n1: it has shown no way to save.* ends by 2", said)
+    assert re.search(rf"Job {fixed} .* stays on n1: requeueing is off .* no time limit", said)
+    assert [out(cluster)["n1"]["state"], out(cluster)["n2"]["kind"]] == ["draining", "nhc"]
+    cluster.output("scontrol", "update", "NodeName=n2", "State=RESUME")  # as NHC does
+    assert out(cluster)["n2"]["kind"] == "maintenance"
+    assert cluster.run("srun", "--nodelist=n2", "--immediate=1", "true").returncode != 0
+
+    done = head(cluster, "release", "n1", "n2", "n3")
+
+    assert done.returncode == 1 and re.fullmatch(r"Error: n3: ssh has failed .*No route to host.*\n", done.stderr)
+    assert list(out(cluster)) == ["n3"]
+    assert [len(cluster.read(f"checked-{node}").split(",")) for node in ("n1", "n2")] == [2, 4]
+    assert {cluster.field(job, "RestartCnt") for job in (plain, fixed)} == {"0"}
+    cluster.assert_nothing_left_behind()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("node", ["n1", "n2"])
+def test_a_launchers_job_leaves_an_evacuated_node_also_if_that_is_its_spare(make_cluster, node):
+    cluster = make_cluster(nodes=3)
+    job = start_saving(cluster, launcher="slurmrecover run --spares 1 --", nodes=2)
+
+    succeeds(cluster, "evacuate", node, "--reason", "fans", "--wait")
+
+    assert_no_step_redone(cluster, job)
+    assert node not in cluster.output("scontrol", "show", "hostnames", cluster.field(job, "NodeList"))
+
+
+@pytest.mark.slow
+def test_a_job_that_is_still_starting_is_moved_once_it_can_save(make_cluster):
+    cluster = make_cluster(nodes=2)
+    job = cluster.submit(f"until [ -e go ]; do sleep 0.1; done; srun {sys.executable} -u {JOBS / 'ailing.py'} 10000")
+    cluster.wait_for_state(job, "RUNNING")
+    assert "as soon as it does" in succeeds(cluster, "evacuate", "n1", "--reason", "fans")
+    cluster.crash_daemon()
+
+    (cluster.folder / "go").touch()
+
+    cluster.wait_for_output(job, "run 1 did")
+    assert_no_step_redone(cluster, job)
+
+
+@pytest.mark.slow
+def test_a_fault_during_maintenance_neither_ends_it_nor_is_released_with_it(make_cluster):
+    cluster = make_cluster(nodes=2)
+    succeeds(cluster, "evacuate", "n1", "--reason", "fans")
+
+    cluster.break_gpu("contained-ecc")
+    cluster.wait_for_event("node.drain-not-ours")
+    succeeds(cluster, "fault", "1", "--nodes", "n1", "--action", "drain", "--reason", "it is slow")
+    cluster.wait_until_settled()
+
+    assert (cluster.drain_reason(), cluster.resets()) == ("evacuated: fans", [1, 0, 0, 0])
+    assert "it is slow" in head(cluster, "release", "n1").stderr
+    assert cluster.drain_reason().startswith("slurmrecover: Site check on GPU 1")
+    succeeds(cluster, "release", "n1")
+    assert cluster.drain_reason() == ""
+
+
+def test_a_failing_site_check_moves_a_job_and_its_passing_returns_the_node(make_cluster):
+    cluster = make_cluster(nodes=2)
+    write_check(cluster)
+    job = start_saving(cluster)
+    check = ["slurmrecover", "fault", "/scratch", "--action", "drain", "--still-works", "--", f"{INSIDE}/check"]
+    assert cluster.output(*check) == ""
+    (cluster.folder / "bad-n1").write_text("Stale file handle")
+
+    assert cluster.run(*check).returncode == 1
+
+    cluster.wait_for_output(job, "run 1 did")
+    assert_no_step_redone(cluster, job)
+    assert cluster.drain_reason().startswith("slurmrecover: Site check on the node (/scratch): Stale file handle;")
+    assert "known" in cluster.run(*check).stdout and len(cluster.events_of("alert.stays-out")) == 1
+    (cluster.folder / "bad-n1").unlink()
+    cluster.output(*check)
+    cluster.wait_for_event("node.resumed")
+
+    plain = cluster.start("--exclude=n2")
+    assert "has no GPU 'gpu9'" in cluster.run("slurmrecover", "fault", "gpu9", "--action=drain", "--reason=x").stderr
+    succeeds(
+        cluster,
+        "fault",
+        cluster.gpus("n1")[0].uuid,
+        "--nodes=n1",
+        "--action=reset-gpu",
+        "--reason=level 2 fails",
+        "--name=DCGM",
+    )
+
+    cluster.wait_for_run(plain, 1)
+    assert cluster.resets() == [1, 0, 0, 0]
+    assert "level 2 fails (DCGM)" in succeeds(cluster, "explain", plain)
+    assert cluster.status().gpus[0].probation_ends
+
+
+def test_the_gpu_test_runs_on_demand_and_by_schedule_and_a_bare_resume_raises_an_alert(make_cluster):
+    cluster = make_cluster(nodes=3, repair=CHECK)
+    write_check(cluster)
+    cluster.start("--nodelist=n3")
+    (cluster.folder / "bad-n2").write_text("busbw is 12 GB/s")
+
+    done = head(cluster, "verify", "n[1-3]", "--json")
+
+    assert (done.returncode, [each["passed"] for each in lines(done.stdout)]) == (1, [True, False, False])
+    assert "n3: The node is not tested, as a job is on the node" in done.stderr
+    assert "busbw is 12 GB/s" in cluster.drain_reason("n2") and list(out(cluster)) == ["n2"]
+
+    cluster.wait_until_settled("n2")
+    cluster.output("scontrol", "update", "NodeName=n2", "State=RESUME")
+    cluster.start("--nodelist=n2")
+    cluster.wait_for_event("alert.resumed-unrepaired", "n2", saying="busbw is 12 GB/s")
+
+    for node in ("n1", "n3"):
+        cluster.reconfigure(node, repair=CHECK | {"check_interval": 1})
+    cluster.wait_for_event("node.test-passed", times=3)
+    assert not cluster.read("checked-n3")
+
+
+def test_a_stateless_node_goes_through_a_reboot_and_a_quarantine(make_cluster):
+    cluster = make_cluster(nodes=2, stateless=True, actions={"reboot": True}, budgets={"reboots": 1})
+    cluster.output("scontrol", "update", "NodeName=n1", "Comment=rack 7")
+
+    cluster.break_gpu("off-the-bus", cure="reboot")
+
+    cluster.wait_for_event("node.resumed")
+    assert (cluster.reboots("n1"), cluster.events()[0].code, out(cluster)) == (1, "daemon.recalled", {})
+
+    cluster.break_gpu("off-the-bus", gpu=1, cure="reboot")  # which only the Comment knows to be one too many
+    wait_for(lambda: "quarantined" in cluster.drain_reason())
+    cluster.reboot("n1")
+
+    cluster.wait_for_event("daemon.recalled")
+    [status] = lines(succeeds(cluster, "status", "n1", "--json"))
+    assert [each["condition"] for each in status["gpus"]] == ["no open fault", "kept-out", *["no open fault"] * 2]
+    assert "budget of reboots" in succeeds(cluster, "report", "n1") and out(cluster)["n1"]["kind"] == "quarantine"
+    succeeds(cluster, "release", "n1")
+    assert (cluster.reboots("n1"), out(cluster)) == (2, {})
+
+    def comment():
+        return cluster.output("sinfo", "--noheader", "--nodes=n1", "--Format=Comment:0")
+
+    wait_for(lambda: '"repair"' not in comment())
+    assert comment().startswith("rack 7 slurmrecover:v1:")
+
+
+@pytest.mark.slow
+def test_a_stateless_node_that_crashes_returns_within_its_budget(make_cluster):
+    cluster = make_cluster(nodes=1, stateless=True, actions={"return_rebooted": True}, budgets={"reboots": 1})
+    for code in ("node.resumed", "alert.left-down"):
+        time.sleep(3)  # Slurm compares a boot with the node's last answer in whole seconds
+        cluster.reboot("n1")
+        cluster.wait_for_event(code)
+
+
+def test_an_owner_who_asked_slurm_for_mail_hears_of_a_recovery_and_a_hold(make_cluster, tmp_path):
+    mailer = tmp_path / "mailer"
+    mailer.write_text(f'#!/bin/sh\necho "$3 $2" >> {tmp_path}/mails\n')
+    mailer.chmod(0o755)
+    (tmp_path / "mails").touch()
+    cluster = make_cluster(nodes=2, slurm_conf=["SchedulerParameters=batch_sched_delay=0", f"MailProg={mailer}"])
+    job = cluster.start("--mail-type=FAIL", "--mail-user=ada@example.org")
+    silent = cluster.start("--nodelist=n1")
+
+    cluster.output("slurmrecover", "fault", "node", "--action=drain", "--reason=the switch is down")
+    [node] = cluster.wait_for_run(job, 1)
+    cluster.wait_for_sleepers()
+    cluster.break_gpu("contained-ecc", node=node)
+
+    wait_for(lambda: "is held" in (tmp_path / "mails").read_text())
+    requeued, held = re.findall(".*slurmrecover.*", (tmp_path / "mails").read_text())
+    assert re.match(rf"ada@example.org .* job {job} was requeued; .* the switch is down", requeued)
+    assert re.match(rf"ada@example.org .* job {job} is held, .*scontrol release {job}", held)
+    assert sorted(cluster.output("squeue", "--noheader", "--format=%i").split()) == [job, silent]
+
+
+def test_events_are_followed_across_a_stateless_nodes_reboot(make_cluster):
+    cluster = make_cluster(nodes=2, stateless=True)
+    note = ["slurmrecover", "fault", "node", "--action=none", "--reason"]
+    cluster.output(*note, "first")
+    cluster.run("sh", "-c", "slurmrecover events n1 --follow > followed 2>&1 &", node="n2")
+    wait_for(lambda: "first" in cluster.read("followed"))
+
+    cluster.reboot("n1")
+    cluster.output(*note, "second")
+
+    wait_for(lambda: "second" in cluster.read("followed"))
+    assert cluster.read("followed").count("first") == 1
