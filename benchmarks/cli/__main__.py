@@ -1,4 +1,7 @@
-"""How long the command takes to print its version and its help, and to complete a command's name."""
+"""How long the command takes to print its version and its help, and to complete a command's name.
+
+With `nodes [RELEASE]`, how long that command takes on a large cluster.
+"""
 
 import os
 import statistics
@@ -6,6 +9,8 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+
+import nodes
 
 ROUNDS = 40
 COMMAND = Path(sys.executable).with_name("slurmrecover")
@@ -20,6 +25,8 @@ def seconds(arguments, environment):
 
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+if sys.argv[1:2] == ["nodes"]:
+    sys.exit(nodes.main("".join(sys.argv[2:3])))
 rounds = [[seconds(*case) for case in CASES.values()] for _ in range(ROUNDS)]  # in turns, so that load hits all alike
 medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
 print("| | Median ms | Against `--version` |\n|---|---|---|")
