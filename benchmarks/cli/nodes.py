@@ -26,7 +26,9 @@ def main(release):
         row("All, for one reason")
         sandbox.output("scontrol", "update", f"NodeName={compress(plan.listed_names)}", "State=UNDRAIN")
         row("None")
-        drain = 'for n; do scontrol update NodeName=$n State=DRAIN Reason="slurmrecover: Xid 48 on $n; replace it"; done'
+        drain = (
+            'for n; do scontrol update NodeName=$n State=DRAIN Reason="slurmrecover: Xid 48 on $n; replace it"; done'
+        )
         sandbox.output("sh", "-c", drain, "sh", *plan.listed_names[:: LISTED // OUT])
         row(f"{OUT}, each for its own")
 

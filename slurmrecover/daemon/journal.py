@@ -264,11 +264,6 @@ class Journal:
     def last_event(self) -> int:
         return int(self.read("SELECT COALESCE(MAX(id), 0) FROM events", {})[0][0])
 
-    def since(self, after: int, limit: int) -> list[wire.JournalEvent]:
-        """The oldest ones."""
-        query = f"SELECT {_EVENT} FROM events WHERE id > :after ORDER BY id LIMIT :limit"
-        return [wire.JournalEvent(*row) for row in self.read(query, {"after": after, "limit": limit})]
-
     def was_acted_on(self, fault: wire.JournalEvent) -> bool:
         query = (
             "SELECT 1 FROM events "

@@ -88,7 +88,7 @@ def test_a_pause_outlasts_the_journal():
     assert node.state.paused
 
 
-@given(st.sampled_from(["", "rack 7", '{"rack":7}']) | st.text("ab [{\"\\}]:", max_size=8).map("x{}".format))
+@given(st.sampled_from(["", "rack 7", '{"rack":7}']) | st.text('ab [{"\\}]:', max_size=8).map("x{}".format))
 def test_the_sites_own_words_are_all_that_is_left_after_a_week(site):
     node = Node()
     suffer(node, MEMORY)

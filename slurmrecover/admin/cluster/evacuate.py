@@ -1,9 +1,8 @@
 """Empties nodes for maintenance. All are drained at once, and then each job is moved by one of its own daemons."""
 
 import asyncio
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
@@ -15,11 +14,13 @@ from slurmrecover.core.model.slurm import EVACUATED_PREFIX, JobRecord, NodeGroup
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.protocol import daemon as wire
 from slurmrecover.slurm.commands import SlurmCommands
+from slurmrecover.slurm.errors import SlurmError
 from slurmrecover.slurm.hostlist import compress, expand
 from slurmrecover.system.text import counted, local_time, printable
 
 _HOLD_MINUTES = 365 * 24 * 60
 _MAX_ASKED = 4  # of a job's nodes. A launcher's spare has no rank that could save.
+_MAX_LOOKS = 8  # at the controller at once
 _HANDED_BACK = ("starting", "shunning")  # phases of a recovery in which the job may wait long for nodes
 _SETTLE_SECONDS = 5.0  # for the daemon to begin, and for the scheduler's next pass
 _LONGEST_PAUSE = 30.0
@@ -55,7 +56,9 @@ class Evacuation:
     reason: str
     is_dry: bool
     say: Callable[[str], None]
-    _moves: dict[str, JobMove] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._wanted, self._turn = set(self.nodes), asyncio.Semaphore(_MAX_LOOKS)
 
     async def run(self, waits: bool) -> Evacuated:
         groups = await known_groups(self.slurm, self.nodes)
@@ -65,11 +68,14 @@ class Evacuation:
             if it.out_of_service and not it.reason.startswith(EVACUATED_PREFIX)
         }
         drained = [node for node in self.nodes if node not in others]
-        await self._take_out(drained, others)
+        try:
+            await self._take_out(drained, others)
+        except SlurmError as error:
+            raise SlurmError(f"{error} An evacuation needs root or a Slurm admin, and the controller.") from None
         found = {job.whole: (job, user, end) for job, user, end in await self.slurm.ends_of_jobs_on(self.nodes)}
-        await asyncio.gather(*(self._move(*each) for each in found.values()))
-        is_empty = not found or await self._is_empty(math.inf if waits else 0.0)
-        return Evacuated(drained, others, [self._moves[job] for job in found], is_empty)
+        moves = await asyncio.gather(*(self._move(*each) for each in found.values()))
+        is_empty = not found or await self._is_empty(waits)
+        return Evacuated(drained, others, moves, is_empty)
 
     async def _take_out(self, drained: list[str], others: dict[str, str]) -> None:
         if drained and not self.is_dry:
@@ -81,29 +87,32 @@ class Evacuation:
                 await self.slurm.reserve(maintenance_hold(node), (node,), _HOLD_MINUTES, as_maintenance=True)
             self.say(f"{node} is out already ({reason}). That reason stays, and a reservation keeps jobs off it too.")
 
-    async def _move(self, job: JobRecord, user: str, end: float | None) -> None:
-        own, wanted = expand(job.node_list), set(self.nodes)
-        here = [node for node in own if node in wanted] or [self.nodes[0]]
-        move = JobMove(job.whole, user, printable(job.name, 80), compress(here), "ended")
-        request = wire.Evacuate(job.id, here[0], self.reason, self.is_dry)
-        replies: list[wire.EvacuateReply | SlurmRecoverError] = []
-        for node in [*dict.fromkeys([here[0], *own])][:_MAX_ASKED] if job.running else ():
-            replies.append(reply := await self.daemons.on(node, lambda daemon: self._ask(daemon, request)))
-            if isinstance(reply, wire.EvacuateReply) and reply.outlook != "cannot-save":
-                break
-        answered = [each for each in replies if isinstance(each, wire.EvacuateReply)]
-        if self.is_dry and answered and answered[-1].outlook == "moving":
-            move = replace(move, outcome="would-move")
-        elif answered or not replies:
-            why = answered[-1].why if answered else ""
-            move = await self._look(
-                job, replace(move, why=why), was_moved=bool(answered) and answered[-1].outlook == "moving"
-            )
+    async def _move(self, job: JobRecord, user: str, end: float | None) -> JobMove:
+        own = expand(job.node_list)
+        here = [node for node in own if node in self._wanted] or [self.nodes[0]]
+        move = JobMove(job.whole, user, printable(job.name, 80), compress(here), "stays", ends=end)
+        reply = await self._ask_any([here[0], *own], job, here[0]) if job.running else wire.EvacuateReply("ending")
+        if isinstance(reply, SlurmRecoverError):
+            move = await self._look(job, replace(move, outcome="unreached", why=str(reply).rstrip(".")))
+        elif reply.outlook == "moving" and self.is_dry:
+            move = replace(move, outcome="would-move", ends=None)
         else:
-            move = await self._look(job, replace(move, why=f"{here[0]}: {replies[0]}".rstrip(".")), was_moved=False)
-            move = replace(move, outcome="unreached") if move.outcome == "stays" else move
-        self._moves[job.whole] = move = replace(move, ends=end if move.outcome in ("stays", "unreached") else None)
+            move = await self._look(job, replace(move, why=reply.why))
         self.say(in_words(move))
+        return move
+
+    async def _ask_any(self, nodes: list[str], job: JobRecord, node: str) -> wire.EvacuateReply | SlurmRecoverError:
+        """The last answer, or else the first error."""
+        request, replies, errors = wire.Evacuate(job.id, node, self.reason, self.is_dry), [], []
+        for each in [*dict.fromkeys(nodes)][:_MAX_ASKED]:
+            reply = await self.daemons.on(each, lambda daemon: self._ask(daemon, request))
+            if isinstance(reply, SlurmRecoverError):
+                errors.append(SlurmRecoverError(f"on {each}, {reply}"))
+            elif reply.outlook != "cannot-save":
+                return reply
+            else:
+                replies.append(reply)
+        return replies[-1] if replies else errors[0]
 
     async def _ask(self, daemon: Daemon, request: wire.Evacuate) -> wire.EvacuateReply:
         seen, clock = await events.last_id(daemon), asyncio.get_running_loop().time
@@ -120,22 +129,24 @@ class Evacuation:
             reply.why = printable(told[-1]).rstrip(".") if told else "its move has not begun yet"
         return reply
 
-    async def _look(self, before: JobRecord, move: JobMove, was_moved: bool) -> JobMove:
+    async def _look(self, before: JobRecord, move: JobMove) -> JobMove:
         """Slurm has the last word on where it is."""
         clock = asyncio.get_running_loop().time
-        deadline = clock() + _SETTLE_SECONDS * was_moved
-        while (job := await self.slurm.state_of(before)) and job.queued and clock() < deadline:
-            await asyncio.sleep(0.5)
-        if job is None or not (job.running or job.queued or job.restarts > before.restarts):
-            return replace(move, outcome="ended", why="")
-        if job.restarts == before.restarts:
-            return replace(move, outcome="stays")
-        return replace(move, outcome="moved" if job.running else "queued", why="", now_on=job.node_list * job.running)
+        deadline = clock() + _SETTLE_SECONDS
+        async with self._turn:
+            while (job := await self.slurm.state_of(before)) and job.queued and clock() < deadline:
+                await asyncio.sleep(0.5)
+        if job and job.running and job.restarts == before.restarts:
+            return move
+        move = replace(move, why="", ends=None)
+        if job is None or job.restarts == before.restarts:
+            return replace(move, outcome="ended")
+        return replace(move, outcome="moved", now_on=job.node_list) if job.running else replace(move, outcome="queued")
 
-    async def _is_empty(self, patience: float) -> bool:
+    async def _is_empty(self, waits: bool) -> bool:
         pause, known = 1.0, set[str]()
         while left := {job.whole for job, _, _ in await self.slurm.ends_of_jobs_on(self.nodes)}:
-            if not patience or self.is_dry:
+            if not waits or self.is_dry:
                 return False
             if left != known:
                 self.say(f"Waiting for {counted(len(known := left), 'job')} to leave.")
@@ -154,8 +165,8 @@ async def known_groups(slurm: SlurmCommands, nodes: Sequence[str]) -> dict[str, 
 def in_words(move: JobMove) -> str:
     ends = f"It ends by {local_time(move.ends)}." if move.ends else "It has no time limit."
     what = {
-        "moved": f"has saved, and now runs on {move.now_on}.",
-        "queued": "has saved, and waits in the queue for nodes.",
+        "moved": f"was requeued, and now runs on {move.now_on}.",
+        "queued": "was requeued, and waits in the queue for nodes.",
         "ended": "has ended, or is ending.",
         "would-move": "would save, and be moved.",
     }.get(move.outcome, f"stays on {move.nodes}: {move.why}. {ends}")

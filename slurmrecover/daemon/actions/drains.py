@@ -153,6 +153,8 @@ class Drains:
     async def resume(self, incident: Incident) -> Result:
         context = self._context
         refusals: list[SlurmError] = []
+        if incident.is_maintenance and not await self._await_slurmd():
+            return Result(Outcome.TIMEOUT, "its slurmd does not answer; start it.")
         # Slurm sets a node down whose slurmd reports a reboot only after the resume. A resume also cancels a reboot.
         async for _ in looks(math.inf, shortest=0.5):
             await context.gate.require("drain", is_asked=incident.is_maintenance)
@@ -183,6 +185,16 @@ class Drains:
                     # It can forget that before the next look, so one refusal proves nothing.
                     refusals.append(refusal)
         return Result(Outcome.DONE)
+
+    async def _await_slurmd(self) -> bool:
+        """A release may come seconds after a reboot, or slurmd may have been stopped for the work."""
+        is_new = False
+        async for _ in looks(now() + self._context.config.repair.settle, shortest=0.5):
+            if await self._slurm.has_registered(self._node):
+                await asyncio.sleep(_REGISTRATION_SECONDS * is_new)
+                return True
+            is_new = True
+        return False
 
     async def _resume_now(self, resume: PendingResume) -> None:
         self._resumed_at, self.has_unkillable_processes = now(), False

@@ -49,7 +49,7 @@ class NodeComment:
                 return
             entries = self._entries()
             with contextlib.suppress(permission.WithheldError):
-                permission.require(self._context.config, "drain", node.partitions, is_asked=True)
+                permission.require(self._context.config, "drain", node.partitions)
                 if (comment := node_comment.LIST.written(node.comment, entries)) != node.comment:
                     await self._context.slurm.set_node_comment(self._context.node, comment)
             self._dispatch(CommentStored(_digest(entries)))

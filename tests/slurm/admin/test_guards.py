@@ -18,6 +18,7 @@ import pytest
 from cluster import SLEEPER, Cluster, wait_for
 from users import AS_ORDINARY_USER, ORDINARY_UID, run_with_open_checkout
 
+from slurmrecover.core.model.faults import Remedy
 from slurmrecover.protocol import daemon as wire
 
 pytestmark = pytest.mark.extended
@@ -83,6 +84,9 @@ def test_a_user_cannot_send_what_is_for_admins(make_cluster, connect):
         wire.Reload(),
         wire.AskEvidence(),
         wire.DrainIfFailing(),
+        wire.Evacuate(job, "n1", "fans"),
+        wire.SiteFinding("mine", "node", Remedy.DRAIN, "it is slow"),
+        wire.Verify(),
     ]
     assert set(map(type, requests)) == set(get_args(wire.ForAdmins))
 

@@ -164,6 +164,19 @@ def test_a_fault_during_maintenance_neither_ends_it_nor_is_released_with_it(make
     assert cluster.drain_reason() == ""
 
 
+@pytest.mark.slow
+def test_an_evacuation_outlasts_a_power_cut_and_is_released_at_once_after_it(make_cluster):
+    cluster = make_cluster(nodes=2, stateless=True)
+    succeeds(cluster, "evacuate", "n1", "--reason", "fans")
+    time.sleep(2)  # Slurm compares a boot with the node's last answer in whole seconds
+
+    cluster.reboot("n1")
+
+    assert out(cluster)["n1"]["kind"] == "maintenance"
+    succeeds(cluster, "release", "n1")
+    assert cluster.nodes_of_run(cluster.start("--nodelist=n1"), 0) == ["n1"]
+
+
 def test_a_failing_site_check_moves_a_job_and_its_passing_returns_the_node(make_cluster):
     cluster = make_cluster(nodes=2)
     write_check(cluster)

@@ -57,6 +57,7 @@ def test_the_metrics_tell_of_a_recovery_and_a_quarantine_and_promtool_accepts_th
 def test_the_webhook_gets_each_event_of_an_incident_once_it_is_back_also_across_a_restart(make_cluster):
     webhook = {"url": "http://127.0.0.1:8099/secret", "token_file": "/run/sandbox/token", "delay": 0.1}
     cluster = make_cluster(nodes=1, webhook=webhook)
+    (cluster.folder / "token").touch(0o600)
     (cluster.folder / "token").write_text("sesame\r\n")
     (cluster.folder / "down").touch()
     cluster.output("sh", "-c", f"setsid {cluster.python} {JOBS / 'receiver.py'} >/dev/null 2>&1 &")

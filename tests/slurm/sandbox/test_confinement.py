@@ -119,6 +119,7 @@ def test_every_setting_that_takes_text_is_either_filtered_as_a_path_or_known_to_
         "repair.never_stop",
         "network.ports",
         "slurm.node",
+        "ssh.program",  # which no daemon reads
         "fleet.zone",
         "fleet.region",
     }
