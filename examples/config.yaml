@@ -42,7 +42,8 @@ metrics:
 
 fleet:
   # url: https://collector.example.org:9878
-  # token_file: /etc/slurmrecover/fleet.token
+  # ca_file: /etc/slurmrecover/collector.example.org.crt
+  # munge: true
   # zone: hall-1
 
 webhook:

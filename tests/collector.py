@@ -10,6 +10,7 @@ import time
 from urllib.parse import urlsplit
 
 import msgspec
+import pytest
 
 from slurmrecover.core.facts import Board, Facts, FaultFacts, RunFacts
 from slurmrecover.core.model.job_history import Interruption
@@ -21,6 +22,10 @@ from slurmrecover.protocol.fleet import NOTHING_YET, REPORTS, Event, Inventory, 
 HOUR, DAY = 3600, 86400
 NOW = 20_000 * DAY + 12 * HOUR
 H100 = Inventory("H100", 8, "hall-1", "north", "server", {"driver": "570"})
+only_sqlite = pytest.mark.parametrize("location", ["sqlite"], indirect=True)
+with_slow_postgres = pytest.mark.parametrize(
+    "location", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)], indirect=True
+)
 
 
 def report(node="n1", events=(), points=(), after=NOTHING_YET, inventory=H100, at=NOW, **status):

@@ -11,7 +11,7 @@ _ESTABLISHED = "01"
 def uid_of(client: tuple[str, int], server: tuple[str, int]) -> int | None:
     """None once the client has closed its socket, which the table then shows as root's."""
     hosts, ports = [_plain(ipaddress.ip_address(host)) for host, _ in (client, server)], (client[1], server[1])
-    for path in _TABLES:
+    for path in _TABLES * 2:  # a table that changes while it is read can skip a line
         with contextlib.suppress(OSError), open(path) as table:
             for cells in (line.split() for line in table if f":{client[1]:04X} " in line):
                 ends = [each.split(":") for each in cells[1:3]]

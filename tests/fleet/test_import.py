@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 import pytest
 import tools
 from click.testing import CliRunner
-from collector import DAY, H100, HOUR, fault, page, point, report, store
+from collector import DAY, H100, HOUR, fault, only_sqlite, page, point, report, store, with_slow_postgres
 from msgspec.structs import replace
 
 from slurmrecover.cli import main
@@ -18,7 +18,6 @@ from slurmrecover.fleet.importing.past import Options
 TRACE = tools.ROOT.parent / "shared/fault-trace/fault_trace.json"
 PLAIN = "node,start,end,xid\ngpu1,2025-03-04 14:07,2025-03-04 16:07,79\ngpu2,2025-03-21 09:30,,48\n"
 HOURS = 10 * 8 * 18 * 24  # of PLAIN, on ten nodes
-only_sqlite = pytest.mark.parametrize("location", ["sqlite"], indirect=True)
 SPELLINGS = [
     PLAIN.encode("utf-8-sig").replace(b"\n", b"\r\n"),
     PLAIN.replace(",", "\t").encode("utf-16"),
@@ -115,6 +114,7 @@ def test_an_imports_rate_stays_when_its_nodes_report_a_longer_model_name(load, d
     assert sorted(nodes) == [("GPU1", 1, inventory.model), ("gpu2", 1, inventory.model), ("gpu9", 0, inventory.model)]
 
 
+@only_sqlite
 def test_a_model_that_fits_two_of_the_fleets_keeps_its_name(load, database):
     load(PLAIN, "--model=H100", "--fleet-size=10")
 
@@ -124,6 +124,7 @@ def test_a_model_that_fits_two_of_the_fleets_keeps_its_name(load, database):
     assert rates(database) == [("H100", 2, HOURS)]
 
 
+@with_slow_postgres
 @pytest.mark.parametrize(
     ("content", "option", "name", "expected"),
     [

@@ -5,7 +5,7 @@ import time
 
 import pytest
 from click.testing import CliRunner
-from collector import DAY, H100, HOUR, NOW, fault, needs_person, page, point, report, restart, store
+from collector import DAY, H100, HOUR, NOW, fault, needs_person, page, point, report, restart, store, with_slow_postgres
 from msgspec.structs import replace
 from node import RECORD
 
@@ -57,6 +57,7 @@ def result(database, now):
     return row["result"], row["seconds"]
 
 
+@with_slow_postgres
 @pytest.mark.parametrize(
     "story", [{"outcome": ""}, {"outcome_code": "job.queued"}], ids=["while its daemon watches", "after that"]
 )
@@ -76,6 +77,7 @@ def test_a_job_with_nowhere_to_run_is_waiting_at_a_growing_cost(database, story)
     assert result(database, NOW + HOUR) == ("restarted", pytest.approx(150))
 
 
+@with_slow_postgres
 @pytest.mark.parametrize(
     ("record", "expected"),
     [
@@ -114,6 +116,7 @@ def test_the_latest_faults_name_each_job_its_result_and_who_must_act(database):
     ]
 
 
+@with_slow_postgres
 @pytest.mark.parametrize("known", [{"uuid": "GPU-old"}, {}], ids=["off the bus", "missing at boot"])
 def test_a_failed_gpus_serial_slot_and_part_stay_with_its_fault_also_after_a_swap(database, known):
     ticket, keys = [("1650", "4", "692-2G520")], ("serial", "slot", "part_number")

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pytest
+from collector import with_slow_postgres
 from node import Node
 
 from slurmrecover import Checkpointer
@@ -123,7 +124,7 @@ def is_kept(old, new):
     return old == new or (isinstance(old, str) and " " in old)
 
 
-@pytest.mark.parametrize("location", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)], indirect=True)
+@with_slow_postgres
 def test_a_fleet_database_shows_the_same_figures_and_its_imports_can_be_undone(release, location, tmp_path):
     def shown(route):
         with database.reading() as connection:

@@ -3,10 +3,15 @@
 Each notes in the table `tasks` how its last turn went, so that any page can say so.
 """
 
+from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.fleet.store import schema
 from slurmrecover.fleet.store.database import Database, put
 
 SLURM, WEBHOOK = "slurm", "webhook"
+
+
+def in_words(error: Exception) -> str:
+    return str(error) if isinstance(error, SlurmRecoverError) else f"slurmrecover met an internal error ({error!r})."
 
 
 def note_problem(database: Database, task: str, problem: str) -> None:

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from slurmrecover.admin.nodes import OutNode, list_out
 from slurmrecover.config.schema import Slurm
 from slurmrecover.core.model.slurm import JobRecord
-from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.fleet import tasks
 from slurmrecover.fleet.store import results, schema
 from slurmrecover.fleet.store.database import Database, DatabaseError, put
@@ -25,9 +24,9 @@ async def watch(database: Database, settings: Slurm, interval: float) -> None:
     while True:
         try:
             await look(database, SlurmCommands(settings))
-        except SlurmRecoverError as error:
+        except Exception as error:
             with contextlib.suppress(DatabaseError):
-                await asyncio.to_thread(tasks.note_problem, database, tasks.SLURM, str(error))
+                await asyncio.to_thread(tasks.note_problem, database, tasks.SLURM, tasks.in_words(error))
         await asyncio.sleep(interval)
 
 

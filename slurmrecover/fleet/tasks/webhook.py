@@ -18,7 +18,6 @@ from slurmrecover.core.facts import RunFacts
 from slurmrecover.daemon.export import messages
 from slurmrecover.daemon.export.messages import Entry
 from slurmrecover.daemon.waiting import backoff
-from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.fleet import tasks
 from slurmrecover.fleet.store.database import Database, DatabaseError
 from slurmrecover.fleet.store.schema import DAY, interruptions, outbox
@@ -57,8 +56,8 @@ class Webhook:
             try:
                 await asyncio.to_thread(self._post_what_is_due)
                 self._failures, problem = 0, ""
-            except SlurmRecoverError as error:
-                self._failures, problem = self._failures + 1, str(error)
+            except Exception as error:  # also after a bug, the nodes must hear that nobody posts for them
+                self._failures, problem = self._failures + 1, tasks.in_words(error)
             if problem != before:
                 with contextlib.suppress(DatabaseError):
                     await asyncio.to_thread(tasks.note_problem, self._database, tasks.WEBHOOK, problem)
