@@ -84,6 +84,7 @@ def test_an_interruption_counts_once_whoever_tells_of_it(database):
     cause, other = fault(1, NOW - HOUR, is_out=True), fault(1, NOW - HOUR + 1)
     events = [cause, restart(2, cause, 7, {"drain": 1.0}), restart(3, cause, 7, REQUEUE, gpus=200)]
     events += [restart(4, cause, 8, REQUEUE, drill=True), restart(5, cause, 9, {"drain": 1.0, "requeue": 1.0})]
+    events.append(restart(5, cause, 10, REQUEUE, evacuated=True))
     late_flush = replace(events[2].interruption, saved_step=40)
     events += [Event(6, NOW - HOUR + 900, "job", "Flushed.", 7, 1000, Facts(), late_flush)]
     follower = report("n2", [other, restart(2, other, 7, {"fence": 50.0}, node="n2")])

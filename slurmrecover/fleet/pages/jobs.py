@@ -61,7 +61,7 @@ def page(selection: Selection, job: str) -> Page:
     causes = sorted({(each.node, each.fault) for each in hits if each.fault})
     around = _rows(connection, events, _among(events.c.node, events.c.fault, causes), events.c.job.is_(None))
     once = records.once_each(hits)
-    real, now = [each for each in once if each.occasion != "drill"], selection.now
+    real, now = [each for each in once if each.occasion not in records.PLANNED], selection.now
     counted = [each for each in real if each.result == results.RESTARTED]
     figures = [
         Figure("interruptions", "Interruptions", len(once)),

@@ -12,6 +12,7 @@ from slurmrecover.fleet.store.schema import interruptions, nodes
 from slurmrecover.protocol.fleet import Status
 
 BROKEN = ("hit", "turned away")  # the occasions that are a node's fault
+PLANNED = ("drill", "evacuated")  # which count in no cost
 status_of = msgspec.json.Decoder(Status).decode
 News = list[tuple[Any, Status]]
 
@@ -41,8 +42,10 @@ def faults(selection: Selection) -> Sequence[Any]:
 
 
 def restarts(selection: Selection) -> list[Any]:
-    """Without drills."""
-    query = sql.select(interruptions).where(interruptions.c.at >= selection.since, interruptions.c.occasion != "drill")
+    """Without those that were planned."""
+    query = sql.select(interruptions).where(
+        interruptions.c.at >= selection.since, interruptions.c.occasion.not_in(PLANNED)
+    )
     found = selection.rows(query.where(*selection.among(interruptions)))
     return once_each([each for each in found if each.node in selection.nodes])
 

@@ -155,7 +155,12 @@ class _Batch:
 
     def _interruption(self, story: Interruption, run: RunFacts | None) -> Row:
         run = run or RunFacts("", "", "", 0, 0)
-        occasions = {"drill": story.drill, "hang": story.hang, "turned away": story.turned_away}
+        occasions = {
+            "drill": story.drill,
+            "evacuated": story.evacuated,
+            "hang": story.hang,
+            "turned away": story.turned_away,
+        }
         occasions |= {"failure": story.failure is not None, "time limit": story.continuation}
         occasions |= {
             "dead node": story.has_returned or bool(story.dead_nodes),
