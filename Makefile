@@ -3,13 +3,17 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 # The tests on Slurm mostly wait, and the others mostly compute. Each worker of those also imports PyTorch.
-ON_SLURM := $(BIN)/pytest --dist=worksteal --numprocesses=6 tests/slurm
-OFF_SLURM := $(BIN)/pytest --dist=worksteal --numprocesses=3 --ignore=tests/slurm --ignore=tests/guest --ignore=tests/packages
+SLURM_WORKERS := 7
+OTHER_WORKERS := 4
+IN_SANDBOXES := $(BIN)/pytest --dist=worksteal --numprocesses=$(SLURM_WORKERS)
+ON_SLURM := $(IN_SANDBOXES) tests/slurm
+OFF_SLURM := $(BIN)/pytest --dist=worksteal --numprocesses=$(OTHER_WORKERS) $(addprefix --ignore=tests/,slurm guest packages)
+PREFETCH := PYTHONPATH=$(CURDIR) $(BIN)/python tests/prefetch.py
 # The older libraries hide the newer ones, but not the plugins that those offer to pytest.
 OLDEST := PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist.plugin -p pytest_timeout
 
 .PHONY: demo dashboard test test-extended test-newest test-oldest test-all test-guest test-packages test-gpu gpu-wheels lint
-.PHONY: packages man
+.PHONY: packages man test-ci fetch-servers fetch-collector compile-tests
 
 demo: .venv/base
 	$(BIN)/slurmrecover demo
@@ -27,10 +31,28 @@ test-extended: .venv/frameworks
 	$(ON_SLURM) -m 'extended and not slow'
 
 test-newest: .venv/dev
-	SLURMRECOVER_SLURM=26.05 $(BIN)/pytest --dist=worksteal --numprocesses=6 tests/slurm/recovery -m 'not slow and not extended'
+	SLURMRECOVER_SLURM=26.05 $(IN_SANDBOXES) tests/slurm/recovery -m 'not slow and not extended'
 
 test-oldest: .venv/oldest/ready
 	$(OLDEST) --numprocesses=2 tests/trainers/test_lightning.py tests/trainers/test_transformers.py -m '$(or $(MARKS),oldest)'
+
+# The tests of the four targets above, with fewer starts of pytest. Nothing else runs beside a test.
+test-ci:
+	$(MAKE) --jobs=2 .venv/frameworks fetch-servers
+	$(MAKE) --jobs=3 lint fetch-collector compile-tests .venv/oldest/ready
+	$(OFF_SLURM) -m 'not slow'
+	$(ON_SLURM) -m 'not slow'
+	$(MAKE) test-newest test-oldest
+
+fetch-servers: .venv/base
+	$(PREFETCH) servers
+
+fetch-collector: .venv/dev
+	$(PREFETCH) collector
+
+# Or each worker would compile the tests, PyTorch and the frameworks for itself, all at the same time.
+compile-tests: .venv/frameworks
+	$(BIN)/pytest --collect-only --quiet --quiet --disable-warnings
 
 test-all: lint .venv/frameworks
 	$(OFF_SLURM)

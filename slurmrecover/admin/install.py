@@ -22,8 +22,7 @@ from slurmrecover.slurm.programs import SlurmPrograms
 from slurmrecover.system.resources import UNITS_PYTHON, bundled
 
 UNIT = Path("/etc/systemd/system/slurmrecover.service")
-PACKAGE_HOME = Path("/usr/lib/slurmrecover")  # of the .deb and the .rpm
-_PACKAGE_PYTHON = PACKAGE_HOME / "bin/python"
+_PACKAGE_PYTHON = Path("/usr/lib/slurmrecover/bin/python")  # of the .deb and the .rpm
 _PACKAGE_UNIT = Path("/usr/lib/systemd/system") / UNIT.name
 NHC_CHECK = Path("/etc/nhc/scripts/slurmrecover.nhc")
 _ENABLING_LINK = UNIT.parent / "multi-user.target.wants" / UNIT.name

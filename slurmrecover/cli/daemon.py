@@ -1,13 +1,17 @@
+import sys
 from pathlib import Path
 
 import click
 
 from slurmrecover.config import loader
-from slurmrecover.daemon.main import run
 
 
 @click.command()
 @click.option("--config", "path", type=click.Path(path_type=Path), help=f"[default: {loader.DEFAULT_PATH}]")
 def daemon(path: Path | None) -> None:
     """Watch this node's GPUs, and recover from their faults."""
+    # structlog loads rich if it can, for colours that we do not use. That is a sixth of the start, and 3 MB.
+    sys.modules["rich"] = None  # type: ignore[assignment]
+    from slurmrecover.daemon.main import run
+
     run(path)

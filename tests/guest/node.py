@@ -36,11 +36,6 @@ def install_from_opt(guest):
     guest.wait_until("sinfo -h -o %T | grep -x idle")
 
 
-def take_the_hook_out_of_slurm(guest):
-    guest.run("sed -i /slurmrecover/d /etc/slurm/slurm.conf; systemctl restart slurmctld slurmd")
-    guest.wait_until("sinfo -h -o %T | grep -x idle")
-
-
 def start_trainer(guest, python="/opt/slurmrecover/bin/python"):
     guest.run(f"rm -rf /home/ada/ckpt /home/ada/out; cat > /tmp/trainer.py <<'END'\n{TRAINER}END")
     submit = (

@@ -101,7 +101,7 @@ def test_a_drill_passes_and_the_uninstall_leaves_nothing(guest):
 
     assert "one stays that does nothing" in guest.run("slurmrecover uninstall")
     assert guest.attempt("systemctl is-active slurmrecover")[0] != 0
-    guest.run(f"{AS_ADA} srun true")
-    node.take_the_hook_out_of_slurm(guest)
+    guest.run(f"{AS_ADA} srun true; sed -i /slurmrecover/d /etc/slurm/slurm.conf; systemctl restart slurmctld slurmd")
+    guest.wait_until("sinfo -h -o %T | grep -x idle")
     guest.run("/opt/slurmrecover/bin/python -m slurmrecover uninstall --purge")
     assert guest.run("find /etc /var/lib /usr/local/bin /usr/local/share -iname '*slurmrecover*'") == ""

@@ -1,40 +1,24 @@
-"""From the last release's pip install to the .deb, off it, and back by Ansible. Each test builds on the last."""
-
-import re
-import shutil
-import subprocess
+"""From the last release's pip install to the .deb, and off it. Each test builds on the last."""
 
 import pytest
 import tools
-from guest import machine, node
+from guest import node
 from guest.node import AS_ADA, MAIN_PID
 from releases.conftest import LAST_RELEASE
 
-pytestmark = pytest.mark.timeout(1500)
+from . import debian
+from .debian import SLOW, left_behind
+
+pytestmark = pytest.mark.timeout(1800)
 HOME = "/usr/lib/slurmrecover"
 KEEPER = "pgrep -u ada -f slurmrecover.keeper"
-SLOW = 600  # seconds, for unpacking under emulation
-PLAYBOOK = (
-    "cd /tmp/ansible; LC_ALL=C.UTF-8 /opt/ansible/bin/python -m ansible playbook -i inventory.ini slurmrecover.yml"
-)
 
 
 @pytest.fixture(scope="module")
 def guest(tmp_path_factory, wheel_venv, deb):
     folder = tmp_path_factory.mktemp("guest")
-    shares = {
-        "slurmrecover": tools.installed_from(f"git+{tools.ROOT.as_uri()}@{LAST_RELEASE}", folder / "old"),
-        "ansible": tools.installed_from("ansible-core", folder / "ansible"),
-        "example": shutil.copytree(tools.ROOT / "examples/ansible", folder / "example"),
-    }
-    # The guest runs on this machine's /usr, and so has its C library.
-    (shares["example"] / "status").write_bytes(subprocess.check_output(["dpkg-query", "--status", "libc6"]))
-    with machine.running(folder, simulator=wheel_venv, dist=deb.parent, **shares) as guest:
-        guest.run(
-            "mkdir -p /var/lib/dpkg/{info,updates} /var/lib/apt/lists/partial /var/cache/apt/archives/partial "
-            "/etc/apt/{apt.conf,sources.list,preferences}.d; touch /var/lib/dpkg/info/libc6:amd64.list;"
-            "echo 1 > /var/lib/dpkg/info/format; grep -v '^Depends:' /opt/example/status > /var/lib/dpkg/status"
-        )
+    old = tools.installed_from(f"git+{tools.ROOT.as_uri()}@{LAST_RELEASE}", folder / "old")
+    with debian.running(folder, deb, simulator=wheel_venv, slurmrecover=old) as guest:
         node.install_from_opt(guest)
         guest.run("sed -i s/observe/act/ /etc/slurmrecover/config.yaml; systemctl reload slurmrecover")
         yield guest
@@ -83,38 +67,3 @@ def test_while_slurm_has_the_hook_a_purge_leaves_one_that_drains_no_node(guest):
     guest.run(f"{AS_ADA} srun true")
     guest.wait_until("sinfo -h -o %T | grep -x idle")
     assert left_behind(guest) == ["/etc/slurmrecover", "/etc/slurmrecover/hook", "/etc/slurmrecover/installed.json"]
-
-
-def left_behind(guest):
-    """All that is written under /usr lands in the upper layers."""
-    return sorted(guest.run("find /etc /var/lib /layers/upper* -ipath '*slurmrecover*'").split())
-
-
-def test_the_playbook_installs_and_configures_once_and_refuses_a_wrong_config(guest):
-    node.take_the_hook_out_of_slurm(guest)
-    guest.run("cp -r /opt/example /tmp/ansible")
-    host = "n1 ansible_connection=local ansible_python_interpreter=/usr/bin/python3 ansible_pipelining=true"
-    guest.run(
-        f"printf '[other_nodes]\\n[gpu_nodes]\\n{host} slurmrecover_packages=/opt/dist' > /tmp/ansible/inventory.ini"
-    )
-
-    def play(*options):
-        output = guest.attempt(" ".join((PLAYBOOK, *options)), SLOW)[1]
-        counts = re.search(r"changed=(\d+).*failed=(\d+)", output)
-        assert counts, output
-        return int(counts[1]), int(counts[2]), output
-
-    assert (done := play("--check"))[:2] == (1, 0), done[2]
-    assert (done := play())[:2] == (4, 0), done[2]
-    assert guest.run("systemctl show --value -p StatusText -p FragmentPath slurmrecover").splitlines() in (
-        ["Mode observe", f"{folder}/systemd/system/slurmrecover.service"] for folder in ("/lib", "/usr/lib")
-    )
-    assert (done := play())[:2] == (0, 0), done[2]
-    assert (done := play("""-e '{"slurmrecover_config": {"mode": "akt"}}'"""))[:2] == (0, 1), done[2]
-    assert guest.run("cat /etc/slurmrecover/config.yaml") == "mode: observe"
-
-
-def test_once_slurm_has_no_hook_a_purge_leaves_nothing(guest):
-    guest.run("dpkg --purge slurmrecover", SLOW)
-
-    assert left_behind(guest) == [] and guest.attempt("pgrep -f '[-]m slurmrecover'")[0] == 1
