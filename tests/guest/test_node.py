@@ -23,7 +23,8 @@ def test_the_unit_is_ready_and_the_doctor_finds_only_that_the_root_is_in_memory(
 
     findings = json.loads(guest.attempt("slurmrecover doctor --json")[1])["findings"]
 
-    assert [each["check"] for each in findings if each["level"] in ("problem", "unknown")] == ["state"], findings
+    assert [each["check"] for each in findings if each["level"] in ("problem", "unknown")] == [], findings
+    assert [each["level"] for each in findings if each["check"] == "state"] == ["advice"]
 
 
 def test_a_machine_check_is_seen_and_a_forged_line_is_not(guest):

@@ -1,9 +1,12 @@
 """The example's playbook, run by ansible-core on a fresh guest. Each test builds on the last."""
 
+import json
 import re
 
 import pytest
 import tools
+import yaml
+from guest import node
 
 from . import debian
 
@@ -20,15 +23,16 @@ def guest(tmp_path_factory, wheel_venv, deb):
     folder = tmp_path_factory.mktemp("guest")
     shares = {"ansible": tools.installed_from("ansible-core", folder / "ansible"), "examples": tools.ROOT / "examples"}
     with debian.running(folder, deb, simulator=wheel_venv, **shares) as guest:
-        guest.run(f"echo '{INVENTORY}' > /tmp/inventory.ini")
+        variables = {"slurmrecover_packages": "/opt/dist", "slurmrecover_config": yaml.safe_load(node.CONFIG)}
+        guest.run(f"echo '{INVENTORY}' > /tmp/inventory.ini; echo '{json.dumps(variables)}' > /tmp/variables.json")
         yield guest
 
 
 def play(guest, options="", *, changes, fails=False):
-    playbook = "-i /tmp/inventory.ini /opt/examples/ansible/slurmrecover.yml -e slurmrecover_packages=/opt/dist"
+    playbook = "-i /tmp/inventory.ini /opt/examples/ansible/slurmrecover.yml -e @/tmp/variables.json"
     command = f"LC_ALL=C.UTF-8 /opt/ansible/bin/python -m ansible playbook {playbook} {options}"
     status, output = guest.attempt(command, debian.SLOW)
-    assert (re.findall(r"changed=(\d+)", output), bool(status)) == ([str(changes)], fails), output
+    assert (re.findall(r"changed=(\d+)", output), bool(status)) == ([str(changes)], fails), output + guest.run(node.LOG)
     return output
 
 
@@ -49,7 +53,7 @@ def test_a_second_run_changes_nothing_and_a_wrong_config_is_refused(guest):
     play(guest, changes=0)
 
     assert "akt" in play(guest, """-e '{"slurmrecover_config": {"mode": "akt"}}'""", changes=0, fails=True)
-    assert guest.run("cat /etc/slurmrecover/config.yaml") == "mode: observe"
+    assert yaml.safe_load(guest.run("cat /etc/slurmrecover/config.yaml")) == yaml.safe_load(node.CONFIG)
 
 
 def test_where_slurm_has_no_hook_a_purge_leaves_nothing(guest):

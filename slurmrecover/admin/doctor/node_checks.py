@@ -93,13 +93,14 @@ def state_folder(config: Config) -> Iterator[Finding]:
     mount = mounts.mount_of(folder)
     os.close(folder)
     fix = "Set paths.state to a folder on a local disk."
-    loss = "a reboot would wipe the journal, with its budgets and quarantines"
+    loss = "a reboot wipes its events and samples. Repairs and quarantines are kept in Slurm"
+    keeping = "To keep them, report to a collector, or set paths.state to a folder on a local disk."
     if mount is None:
         yield Finding("state", "unknown", f"The file system of {path} cannot be told.", "Make sure that it is local.")
     elif mount.kind in mounts.IN_MEMORY or path.resolve().is_relative_to("/dev/shm"):
-        yield Finding("state", "problem", f"{path} is on {mount.kind}, so {loss}.", fix)
+        yield Finding("state", "advice", f"{path} is on {mount.kind}, so {loss}.", keeping)
     elif mount.kind in mounts.OVERLAYS:
-        yield Finding("state", "advice", f"{path} is on an overlay. If that is kept in memory, {loss}.", fix)
+        yield Finding("state", "advice", f"{path} is on an overlay. If that is kept in memory, {loss}.", keeping)
     elif mount.kind in _SHARED:
         yield Finding("state", "problem", f"{path} is on {mount.kind}, whose outage would freeze the daemon.", fix)
     elif any(path.is_relative_to(scratch) for scratch in ("/tmp", "/var/tmp")):

@@ -67,7 +67,8 @@ def test_slurms_settings_and_the_gpus_holders_are_judged_also_without_a_daemon(m
     (cluster.folder / "own.yaml").write_text("paths: {state: /run/journal, kernel_log: /none, driver_proc: /none}\n")
     shown = cluster.run("slurmrecover", "doctor", "--config", "own.yaml")
     problems = [line.split()[1] for line in shown.stdout.splitlines() if line.startswith("PROBLEM")]
-    assert {"daemon", "log", "driver", "state"} <= set(problems) and shown.returncode == 1
+    assert {"daemon", "log", "driver"} <= set(problems) and shown.returncode == 1
+    assert "state" not in problems and "/run/journal is on tmpfs" in shown.stdout
 
 
 def test_slurms_default_patience_with_a_slow_step_is_advised_against(make_cluster):
