@@ -85,8 +85,9 @@ class Launcher(Runner):
                 self.world.loop.call_later(_HANG_SECONDS, self._require_stopped, self.launch)
 
     def _require_stopped(self, launch):
+        is_blind = not self.world.controller.up  # without a spare, only Slurm can say where to probe
         self.world.require(
-            self.task.done() or not launch.hangs, "lost time", f"job {self.job.id} waits for a dead node"
+            self.task.done() or not launch.hangs or is_blind, "lost time", f"job {self.job.id} waits for a dead node"
         )
 
 

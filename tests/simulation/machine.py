@@ -275,9 +275,9 @@ class Machine:
         # A job that can save may be moved for a repair. One that fails soon after a fault is taken to have died of it.
         may_go = self.name in job.nodes and (job.checkpoints or job.step_failed) and self.has_faulted
         recoveries = self.saved.recoveries_of(job.id)  # a call can arrive after its daemon has died
-        if any(each.save.is_optional for each in recoveries) and not job.step_failed:
+        current = [each for each in recoveries if each.record.restarts == job.run]
+        if any(each.save.is_optional for each in current) and not job.step_failed:
             self.world.require((job.id, job.run) in self.world.stood_still, "early", f"job {job.id} had not saved")
-        current = (each for each in recoveries if each.record.restarts == job.run)
         if reruns := [each for each in current if each.failure or each.continuation]:
             self.world.judge_rerun(job, reruns[-1])
             return

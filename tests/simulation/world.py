@@ -168,7 +168,7 @@ class World:
                 self._error(self.reruns.choice(list(self.controller.jobs.values())))
             if self.hosts and self.hosts.random() < 0.25:
                 self._trouble_a_host(self.hosts.choice(list(self.machines.values())))
-            if self.admin and self.admin.random() < 0.4:
+            if self.admin and self.mode == "act" and self.admin.random() < 0.4:
                 self._maintain(self.admin.choice(list(self.machines.values())))
             self.chance.choice(moves)()
 

@@ -70,7 +70,8 @@ def saved(state: NodeState, recovery: Recovery, job: JobRecord | None) -> Outcom
         return Outcome.DONE
     here = state.jobs.get(recovery.record.id)
     # A launcher's own step outlives the one that has saved and exited.
-    has_exited = here and here.launcher_state in _AFTER_A_STEP and not recovery.save.script_saves
+    exits = not (recovery.save.script_saves or recovery.save.is_optional)
+    has_exited = exits and here and here.launcher_state in _AFTER_A_STEP
     return None if outcome_of(recovery, job) is JobOutcome.RUNNING and not has_exited else Outcome.GONE
 
 

@@ -226,6 +226,7 @@ TABLE: Table[Phase] = Table(
     ((Phase.INSPECTING, Phase.AWAITING_IDLE, Phase.AWAITING_LINK), [
         Row(Trigger.WORSENED, Phase.KEEPING_OUT, *_STAYS_OUT, _condemned),
     ]),
+    (Phase.KEPT_OUT, [Row(Trigger.WORSENED, Phase.KEEPING_OUT)]),  # it may just have been resumed
     ((Phase.AWAITING_IDLE, Phase.AWAITING_LINK), [Row(Trigger.WORSENED, Phase.AWAITING_IDLE)]),
     ((Phase.AWAITING_LINK, Phase.VERIFYING), [Row(Trigger.PORT_LOST, Phase.AWAITING_LINK)]),
     ((Phase.AWAITING_BUDGET, Phase.WITHHELD), [

@@ -5,6 +5,7 @@ import contextlib
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -42,6 +43,7 @@ class RepairActions:
         self._is_at_work = False
         self._has_met_a_job = False  # of which no hook has told
         self._seen_out_at = 0.0
+        self._last_done: Path | None = None
         self._drains, self._local_jobs, self._comment = drains, local_jobs, comment
         self.by_phase: dict[RepairPhase, Callable[[Incident], Awaitable[Result]]] = {
             RepairPhase.DRAINING: drains.drain,
@@ -204,6 +206,8 @@ class RepairActions:
         work = self._host.reset if is_reset else self._host.reload_driver
         receipt = self._context.receipt(f"{deed}-{incident.id}-{incident.faults[0].wall:.0f}")
         async with self.guarded(deed, self._context.config.gpus.reset_timeout), self._host.undisturbed():
+            if receipt == self._last_done:  # and then the controller was away, so that the guard stayed
+                return Result(Outcome.DONE)
             # Checked last, since waiting for another GPU's reset can take minutes.
             if obstacle := await self._obstacle(incident, deed):
                 return obstacle
@@ -213,6 +217,7 @@ class RepairActions:
             except GpuHeldError as error:
                 held = error
             else:
+                self._last_done = receipt
                 return Result(Outcome.DONE if is_new else Outcome.ALREADY)
             finally:
                 self._is_at_work = False

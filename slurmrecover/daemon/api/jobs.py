@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Callable
 
@@ -33,16 +34,17 @@ from slurmrecover.daemon.executor import Executor
 from slurmrecover.daemon.keepers import Keepers
 from slurmrecover.daemon.sources.combined import Sources
 from slurmrecover.daemon.step_counters import StepCounters
-from slurmrecover.daemon.waiting import now
+from slurmrecover.daemon.waiting import looks, now
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.node.processes import jobs_with_steps
 from slurmrecover.protocol import daemon as wire
-from slurmrecover.slurm.errors import SlurmError
+from slurmrecover.slurm.errors import SlurmError, SlurmUnavailableError
 
 _DECISION_SECONDS = 60.0
 _SECONDS_BETWEEN_SWEEPS = 20.0
 _PROLOG_SECONDS = 8.0  # Slurm gives a batch job's launch BatchStartTimeout, which is 10 s by default
 _SECONDS_BETWEEN_LOOKUPS = 1.0
+_LONGEST_PAUSE = 120.0
 
 
 class JobService:
@@ -103,15 +105,24 @@ class JobService:
 
     async def catch_up_with_jobs(self, runs_jobs: bool) -> None:
         """Those whose prolog or epilog ran while no daemon did."""
-        if (known := dict(self._executor.state.jobs)) or runs_jobs:
-            with contextlib.suppress(SlurmError):
+        async for _ in looks(math.inf, shortest=5.0, longest=_LONGEST_PAUSE):
+            if not (known := dict(self._executor.state.jobs)) and not runs_jobs:
+                return
+            try:
                 found = await self._executor.local_jobs.find(may_list=False)  # all nodes' daemons may start at once
-                present = {each.record.id: each.record for each in found}
-                for job in known.values():
-                    ended = job.id not in present or is_later_run(present[job.id], job)
-                    if ended and self._executor.state.jobs.get(job.id) == job:
-                        await self._end(job.id)
-                self._learn(found)
+            except SlurmUnavailableError:
+                continue
+            except SlurmError:
+                return
+            present = {each.record.id: each.record for each in found}
+            for job in known.values():
+                ended = job.id not in present or is_later_run(present[job.id], job)
+                here = self._executor.state.jobs.get(job.id)
+                # Unless a hook has told of it meanwhile.
+                if ended and here and (here.prolog_at, here.ending) == (job.prolog_at, job.ending):
+                    await self._end(job.id)
+            self._learn(found)
+            return
 
     async def end_forgotten_jobs(self) -> None:
         """No epilog ends the keeper of a job whose start a crashed controller forgot.
