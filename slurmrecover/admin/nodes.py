@@ -1,24 +1,27 @@
 """Which nodes are out of service, by Slurm's records alone, and what comes next for each."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from slurmrecover.config import schema
 from slurmrecover.core.model.slurm import (
     DOWN_BY_SLURM,
     EVACUATED_PREFIX,
-    HELD_REASON,
     REASON_PREFIX,
     NodeGroup,
     Reservation,
     is_ours,
-    maintenance_hold,
+    maintenance_holds,
 )
 from slurmrecover.core.repair import reasons
 from slurmrecover.slurm.commands import SlurmCommands
+from slurmrecover.slurm.errors import SlurmError
 from slurmrecover.slurm.hostlist import compress, expand
 from slurmrecover.system.text import counted, local_time, printable
 
@@ -31,7 +34,9 @@ _NEXT: dict[Kind, str] = {
     "nhc": "NHC returns it once its checks pass",
     "admin": "it waits for scontrol update State=RESUME",
 }
-_FOR_A_PERSON = ("quarantine", "slurm", "admin")
+_FOR_A_PERSON = ("quarantine", "maintenance", "slurm", "admin")
+_STILL_BUSY = "jobs are still on it, which slurmrecover evacuate lists; "
+_LOOK_SECONDS = 2.0
 _BUSY = {"allocated", "mixed", "completing"}
 
 
@@ -51,9 +56,21 @@ class OutNode(Struct, frozen=True):
 async def list_out(slurm: SlurmCommands) -> list[OutNode]:
     """Those that wait for a person come first, and then the oldest."""
     groups, listed = await asyncio.gather(slurm.nodes(), slurm.reservations())
-    found = {each.node: each for each in _reserved(listed)}
-    found |= {each.node: each for group in groups for each in _out_of(group)}
+    reserved = {each.node: each for each in _reserved(listed)}
+    found = {each.node: each for group in groups for each in _out_of(group)}
+    for node, each in reserved.items():
+        if (out := found.setdefault(node, each)) is not each and each.reason.startswith(EVACUATED_PREFIX):
+            then = f"{out.next}; but first, {each.next}"
+            found[node] = replace(out, reason=f"{out.reason}; also {each.reason}", next=then, needs_person=True)
     return sorted(found.values(), key=lambda each: (not each.needs_person, each.since or 0.0))
+
+
+def reasons_of(settings: schema.Slurm) -> dict[str, str]:
+    """Of the nodes that are out. Nothing if Slurm does not say at once."""
+    with contextlib.suppress(SlurmError):
+        found = asyncio.run(list_out(SlurmCommands(replace(settings, timeout=_LOOK_SECONDS))))
+        return {each.node: each.reason for each in found}
+    return {}
 
 
 def _out_of(group: NodeGroup) -> Iterator[OutNode]:
@@ -62,21 +79,23 @@ def _out_of(group: NodeGroup) -> Iterator[OutNode]:
         reason, since = printable(group.reason), group.since_wall
         kind, state = _kind(reason), _state(group)
         by = {"repair": "slurmrecover", "quarantine": "slurmrecover", "slurm": "Slurm", "nhc": "NHC"}.get(kind)
-        facts = (state, kind, by or group.user, reason, since, _NEXT[kind], kind in _FOR_A_PERSON)
+        then = _STILL_BUSY * (state == "draining" and kind == "maintenance") + _NEXT[kind]
+        facts = (state, kind, by or group.user, reason, since, then, kind in _FOR_A_PERSON)
         yield from (OutNode(name, *facts) for name in group.names)
 
 
 def _reserved(listed: Mapping[str, Reservation]) -> Iterator[OutNode]:
     """A node's own state shows such a reservation only after a while. A job's fence may have the same flag."""
+    holds = {name: reason for name, _, reason in maintenance_holds(listed)}
     for name, each in listed.items():
-        if name == maintenance_hold(each.node_list):
-            reason, then = HELD_REASON, _NEXT["maintenance"]
+        if name in holds:
+            reason, then = holds[name], _NEXT["maintenance"]
         elif "MAINT" in each.flags and not is_ours(name) and each.starts_wall <= time.time() < each.ends_wall:
             reason, then = f"the reservation {printable(name)}", f"it returns at {local_time(each.ends_wall)}"
         else:
             continue
         for node in expand(each.node_list):
-            yield OutNode(node, "reserved", "maintenance", "an admin", reason, each.starts_wall, then, False)
+            yield OutNode(node, "reserved", "maintenance", "an admin", reason, each.starts_wall, then, name in holds)
 
 
 def _kind(reason: str) -> Kind:

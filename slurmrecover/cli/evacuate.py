@@ -28,14 +28,15 @@ def evacuate(nodes: list[str], reason: str, wait: bool, dry_run: bool, as_json: 
         click.echo(text, err=as_json)
 
     evacuation = Evacuation(SlurmCommands(slurm_settings()), targets.daemons(), nodes, reason, dry_run, say)
-    result, names = event_loop.run(evacuation.run(wait)), compress(nodes)
+    result = event_loop.run(evacuation.run(wait))
     if as_json:
         print_json(result)
-    elif result.is_empty and not dry_run:
-        say(f"No job is left on {names}. When the work is done: slurmrecover release '{names}'")
     elif not dry_run:
-        say(f"Jobs are still on {names}. To wait for them, run this again with --wait.")
-    if not result.is_empty and (unreached := sum(each.outcome == "unreached" for each in result.jobs)):
+        if empty := compress(sorted(set(nodes).difference(result.busy))):
+            say(f"No job is left on {empty}. When the work is done: slurmrecover release '{empty}'")
+        if result.busy:
+            say(f"Jobs are still on {compress(result.busy)}. To wait for them, run this again with --wait.")
+    if result.busy and (unreached := sum(each.outcome == "unreached" for each in result.jobs)):
         raise SlurmRecoverError(
-            f"No daemon of {counted(unreached, 'job')} could be asked; see above, and run this again."
+            f"{counted(unreached, 'job')} could not be asked to move; see above, and run this again."
         )

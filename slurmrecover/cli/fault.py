@@ -6,7 +6,6 @@ import click
 from slurmrecover.cli import targets
 from slurmrecover.cli.output import json_option, print_json
 from slurmrecover.core.model.faults import Remedy
-from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.node import tools
 from slurmrecover.node.gpu.nvml import NoAnswerError, ToolError
 from slurmrecover.protocol import daemon as wire
@@ -49,7 +48,7 @@ def fault(
 
     \b
       slurmrecover fault 3 --action reset-gpu --reason "dcgmi diag fails"
-      slurmrecover fault /scratch --action drain -- mountpoint /scratch
+      slurmrecover fault /scratch --action drain --still-works -- mountpoint /scratch
     """
     if not re.fullmatch(wire.CHECK_NAME, name):
         raise click.UsageError(
@@ -61,7 +60,7 @@ def fault(
         raise click.UsageError("COMMAND runs on this node, and clears the fault itself; leave out --nodes and --clear.")
     failure = event_loop.run(_failure_of(command, timeout)) if command else None
     reason, has_passed = ": ".join(filter(None, (reason, failure))), clear or failure == ""
-    finding = wire.SiteFinding(name, part, Remedy(action or "drain"), reason, still_works, has_passed)
+    finding = wire.SiteFinding(name, part, Remedy(action or "drain"), reason, still_works, has_passed, bool(command))
     replies, errors = targets.on_each(nodes, lambda daemon: daemon.ask(finding, wire.SiteFindingReply))
     for node, reply in replies.items():
         if as_json:
@@ -79,5 +78,5 @@ async def _failure_of(command: tuple[str, ...], timeout: float) -> str:
     except NoAnswerError as error:
         return str(error)
     except ToolError as error:
-        raise SlurmRecoverError(f"{error}. No fault is raised.") from None
+        raise click.UsageError(f"No fault is raised for {command[0]}, as {error}.") from None
     return tools.words_of(done) if done.status else ""

@@ -3,8 +3,10 @@ import time
 import click
 
 from slurmrecover.admin.cluster import pause
+from slurmrecover.admin.nodes import reasons_of
 from slurmrecover.cli import targets
 from slurmrecover.cli.output import json_option, print_json
+from slurmrecover.config.loader import slurm_settings
 from slurmrecover.protocol import daemon as wire
 from slurmrecover.system.text import printable
 
@@ -25,7 +27,9 @@ def status(nodes: list[str], as_json: bool) -> None:
     width = max(map(len, ["NODE", *nodes]))
     if nodes[1:] and found and not as_json:
         click.echo(f"{'NODE':<{width}}  {'MODE':<8} {'VERSION':<8} {'GPUS OK':<8} JOBS")
+    out = reasons_of(slurm_settings()) if nodes and found and not as_json else {}
     for each in found.values():
+        each.problems += [f"Out of service: {out[each.node]}"] if each.node in out else []
         print_json(each) if as_json else _print_row(each, width) if nodes[1:] else _print_whole(each)
     targets.fail_for(nodes, errors)
 

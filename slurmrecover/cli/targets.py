@@ -10,6 +10,7 @@ from slurmrecover.admin.cluster.daemons import Daemon, Daemons
 from slurmrecover.config import loader
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.slurm import hostlist
+from slurmrecover.slurm.commands import SlurmCommands
 from slurmrecover.system import event_loop
 from slurmrecover.system.text import printable, readable
 
@@ -22,6 +23,9 @@ _Result = TypeVar("_Result")
 
 def parse(_context: click.Context, _parameter: click.Parameter, words: Sequence[str]) -> list[str]:
     text = ",".join(" ".join(words).replace(",", " ").split())
+    if text == "ALL":
+        groups = event_loop.run(SlurmCommands(loader.slurm_settings()).nodes())
+        return sorted({name for group in groups for name in group.names})
     if words and not re.fullmatch(rf"{_ENTRY}(?:,{_ENTRY})*", text, re.ASCII):
         raise click.BadParameter(f"{text[:100]!r} is no list of nodes; write one as Slurm does: gpu[01-04,07],gpu12")
     if backwards := next(

@@ -38,6 +38,7 @@ class Repair(Struct, frozen=True, omit_defaults=True):
     is_rebooting: bool = False  # at our request
     verdict: str = ""
     quarantined: bool = False
+    outlasted_maintenance: bool = False
     drained_by_others: bool = False
     links_up: int | None = None
     serial: str | None = None
@@ -89,6 +90,7 @@ def _repair_of(state: NodeState, incident: Incident) -> Repair:
         is_rebooting=reconcile.is_our_reboot(incident),
         verdict=incident.verdict,
         quarantined=incident.quarantined,
+        outlasted_maintenance=incident.outlasted_maintenance,
         drained_by_others=incident.drained_by_others,
         links_up=reading.links_up,
         serial=reading.serial,
@@ -136,7 +138,7 @@ def _take_up(state: NodeState, was: Repair, now: float) -> Iterator[Action]:
     incident.last_known = Reading(links_up=was.links_up, serial=was.serial, part_number=was.part_number)
     incident.rung, incident.failed_rung, incident.drained_by_others = was.rung, was.failed_rung, was.drained_by_others
     incident.verdict, incident.quarantined = was.verdict, was.quarantined
-    incident.drain_marks = (reasons.mark(incident),)
+    incident.outlasted_maintenance, incident.drain_marks = was.outlasted_maintenance, (reasons.mark(incident),)
     if again := next((each for each in state.open_repairs() if each.subject == incident.subject), None):
         yield from _add_past(state, again, incident, was, now)
         return

@@ -106,13 +106,15 @@ def on_release(state: NodeState, event: Released, now: float) -> Iterator[Action
     """The parts start a new history, with a probation. The pages' addresses may mean other memory now."""
     state.offline_pages, state.page_errors = (), {}
     yield Note("daemon.release-asked", "An admin has asked to release the node.")
-    if event.evacuated_for:
-        yield from repair.end_maintenance(state, event.evacuated_for, now)
+    if event.evacuated_for or event.was_held:
+        for incident in state.open_repairs():
+            incident.outlasted_maintenance |= incident.quarantined and not incident.is_maintenance
+        yield from repair.end_maintenance(state, event.evacuated_for, now) if event.evacuated_for else ()
         return
     if event.is_drained and not state.open_repairs():
         yield from repair.adopt_drain(state, now)
     for incident in state.open_repairs():
-        if not repair.is_active(incident):
+        if not (repair.is_active(incident) or (incident.outlasted_maintenance and event.is_one_of_many)):
             yield from repair.release(state, incident, event.is_drained, now)
 
 

@@ -168,7 +168,8 @@ class SetPause(Message, tag="pause"):
 
 
 class Release(Message, tag="release"):
-    pass
+    was_held: bool = False  # by an evacuation's reservation, and only that is released
+    is_one_of_many: bool = False
 
 
 class Evacuate(Message, tag="evacuate"):
@@ -189,6 +190,7 @@ class SiteFinding(Message, tag="site-finding"):
     reason: str
     still_works: bool = False
     has_passed: bool = False
+    is_rechecked: bool = False  # it will say so when it passes
 
 
 class Verify(Message, tag="verify"):
@@ -267,6 +269,7 @@ class AnomalyReply(Struct):
 class EvacuateReply(Struct):
     outlook: Literal["moving", "ending", "cannot-save", "stays"]  # the third may be another on another of its nodes
     why: str = ""
+    required: tuple[str, ...] = ()  # the nodes that the job has asked for by name
 
 
 class SiteFindingReply(Struct):

@@ -222,7 +222,7 @@ class Machine:
                 if isinstance(request, wire.Evacuate):
                     await maintenance.evacuate(request, daemon.executor, daemon.jobs)
                 else:
-                    await maintenance.release(daemon.executor)
+                    await maintenance.release(request, daemon.executor)
 
         if self.daemon:
             self.daemon.spawn(answer(self.daemon))

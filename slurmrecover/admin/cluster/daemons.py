@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import shlex
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import TypeVar
@@ -18,7 +19,13 @@ _SSH = "ssh -T -oBatchMode=yes -oConnectTimeout=10 -oServerAliveInterval=15"
 _PROGRAM = """sh -c 'PATH=$PATH:/opt/slurmrecover/bin; exec slurmrecover "$0"'"""
 _LOGIN_SECONDS = 60.0
 _MAX_REPLY = 1 << 26
-_SSH_FAILED, _NO_SUCH_COMMAND, _NOT_FOUND = 255, 2, 127
+_ADVICE = {
+    "denied|key verification": "It must log in without a password; ssh.command in the config can set a key or a user.",
+    "resolve hostname": "Check the name against sinfo.",
+    "connect to host": "Is the node up?",
+    "not found": "Install slurmrecover there, or give its path as ssh.program in the config.",
+    "No such command": "Upgrade slurmrecover there.",
+}
 _Reply = TypeVar("_Reply")
 _Result = TypeVar("_Result")
 
@@ -55,12 +62,8 @@ class _Remote(Daemon):
         except asyncio.TimeoutError:
             raise SlurmRecoverError(f"No answer has come over ssh within {timeout:g} s.") from None
         last = printable(said.decode(errors="replace").strip().rpartition("\n")[2], 300).rstrip(".")
-        fix = {
-            _SSH_FAILED: "It must log in without a password; ssh.command in the config can set a key or a user.",
-            _NOT_FOUND: "Install slurmrecover there, or give its path as ssh.program in the config.",
-            _NO_SUCH_COMMAND: "Upgrade slurmrecover there.",
-        }
-        raise SlurmRecoverError(f"ssh has failed ({last or f'status {status}'}). {fix.get(status, '')}".strip())
+        fix = next((advice for sign, advice in _ADVICE.items() if re.search(sign, last)), "")
+        raise SlurmRecoverError(f"ssh has failed ({last or f'status {status}'}). {fix}".strip())
 
 
 _Stream = TypeVar("_Stream")

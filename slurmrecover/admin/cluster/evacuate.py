@@ -20,6 +20,7 @@ from slurmrecover.system.text import counted, local_time, printable
 
 _HOLD_MINUTES = 365 * 24 * 60
 _MAX_ASKED = 4  # of a job's nodes. A launcher's spare has no rank that could save.
+_AND = " + "
 _MAX_LOOKS = 8  # at the controller at once
 _HANDED_BACK = ("starting", "shunning")  # phases of a recovery in which the job may wait long for nodes
 _SETTLE_SECONDS = 5.0  # for the daemon to begin, and for the scheduler's next pass
@@ -37,6 +38,7 @@ class JobMove(Struct, frozen=True):
     why: str = ""  # it stays
     ends: float | None = None  # at the latest, if it stays and has a time limit
     now_on: str = ""
+    needs: str = ""  # the evacuated nodes that it has asked for by name
 
 
 class Evacuated(Struct):
@@ -45,7 +47,7 @@ class Evacuated(Struct):
     drained: list[str]
     out_already: dict[str, str]  # with the reason, which stays
     jobs: list[JobMove]
-    is_empty: bool
+    busy: list[str]  # the nodes that still have jobs
 
 
 @dataclass
@@ -61,31 +63,33 @@ class Evacuation:
         self._wanted, self._turn = set(self.nodes), asyncio.Semaphore(_MAX_LOOKS)
 
     async def run(self, waits: bool) -> Evacuated:
-        groups = await known_groups(self.slurm, self.nodes)
-        others = {
-            node: printable(it.reason)
-            for node, it in groups.items()
-            if it.out_of_service and not it.reason.startswith(EVACUATED_PREFIX)
-        }
-        drained = [node for node in self.nodes if node not in others]
         try:
-            await self._take_out(drained, others)
+            drained, others = await self._take_out(await known_groups(self.slurm, self.nodes))
         except SlurmError as error:
             raise SlurmError(f"{error} An evacuation needs root or a Slurm admin, and the controller.") from None
         found = {job.whole: (job, user, end) for job, user, end in await self.slurm.ends_of_jobs_on(self.nodes)}
         moves = await asyncio.gather(*(self._move(*each) for each in found.values()))
-        is_empty = not found or await self._is_empty(waits)
-        return Evacuated(drained, others, moves, is_empty)
+        return Evacuated(drained, others, moves, await self._busy(waits) if found else [])
 
-    async def _take_out(self, drained: list[str], others: dict[str, str]) -> None:
-        if drained and not self.is_dry:
-            await self.slurm.drain(compress(drained), f"{EVACUATED_PREFIX} {self.reason}")
-        if drained:
-            self.say(f"{'Would drain' if self.is_dry else 'Drained'} {compress(drained)}.")
+    async def _take_out(self, groups: dict[str, NodeGroup]) -> tuple[list[str], dict[str, str]]:
+        """Another evacuation's reason is added to, since its work may not be over."""
+        by_reason, others = dict[str, list[str]](), dict[str, str]()
+        for node, group in groups.items():
+            earlier = group.reason if group.out_of_service else ""
+            if earlier and not earlier.startswith(EVACUATED_PREFIX):
+                others[node] = printable(earlier)
+            else:
+                texts = [*filter(None, earlier.removeprefix(EVACUATED_PREFIX).strip().split(_AND)), self.reason]
+                by_reason.setdefault(f"{EVACUATED_PREFIX} {_AND.join(dict.fromkeys(texts))}", []).append(node)
+        for reason, nodes in by_reason.items():
+            if not self.is_dry:
+                await self.slurm.drain(compress(nodes), reason)
+            self.say(f"{'Would drain' if self.is_dry else 'Drained'} {compress(nodes)} ({printable(reason)}).")
         for node, reason in others.items():
             if not self.is_dry:
-                await self.slurm.reserve(maintenance_hold(node), (node,), _HOLD_MINUTES, as_maintenance=True)
+                await self.slurm.reserve(maintenance_hold(node, self.reason), (node,), _HOLD_MINUTES, True)
             self.say(f"{node} is out already ({reason}). That reason stays, and a reservation keeps jobs off it too.")
+        return [node for node in groups if node not in others], others
 
     async def _move(self, job: JobRecord, user: str, end: float | None) -> JobMove:
         own = expand(job.node_list)
@@ -94,10 +98,10 @@ class Evacuation:
         reply = await self._ask_any([here[0], *own], job, here[0]) if job.running else wire.EvacuateReply("ending")
         if isinstance(reply, SlurmRecoverError):
             move = await self._look(job, replace(move, outcome="unreached", why=str(reply).rstrip(".")))
-        elif reply.outlook == "moving" and self.is_dry:
-            move = replace(move, outcome="would-move", ends=None)
         else:
-            move = await self._look(job, replace(move, why=reply.why))
+            move = replace(move, why=reply.why, needs=compress(it for it in reply.required if it in self._wanted))
+            would_move = reply.outlook == "moving" and self.is_dry
+            move = replace(move, outcome="would-move", ends=None) if would_move else await self._look(job, move)
         self.say(in_words(move))
         return move
 
@@ -105,16 +109,16 @@ class Evacuation:
         """The last answer, or else the first error."""
         request, replies, errors = wire.Evacuate(job.id, node, self.reason, self.is_dry), [], []
         for each in [*dict.fromkeys(nodes)][:_MAX_ASKED]:
-            reply = await self.daemons.on(each, lambda daemon: self._ask(daemon, request))
+            reply = await self.daemons.on(each, lambda daemon: self._ask(daemon, request, job.whole))
             if isinstance(reply, SlurmRecoverError):
-                errors.append(SlurmRecoverError(f"on {each}, {reply}"))
+                errors.append(SlurmRecoverError(f"{each}'s daemon could not be asked. {reply}"))
             elif reply.outlook != "cannot-save":
                 return reply
             else:
                 replies.append(reply)
         return replies[-1] if replies else errors[0]
 
-    async def _ask(self, daemon: Daemon, request: wire.Evacuate) -> wire.EvacuateReply:
+    async def _ask(self, daemon: Daemon, request: wire.Evacuate, name: str) -> wire.EvacuateReply:
         seen, clock = await events.last_id(daemon), asyncio.get_running_loop().time
         reply, told = await daemon.ask(request, wire.EvacuateReply), list[str]()
         begins_by = clock() + _SETTLE_SECONDS
@@ -124,7 +128,7 @@ class Evacuation:
             return any(each not in _HANDED_BACK for each in phases) or not (told or clock() > begins_by)
 
         if reply.outlook == "moving" and not self.is_dry:
-            self.say(f"Job {request.job} is asked to save, and is then moved.")
+            self.say(f"Job {name} is asked to save, and is then moved.")
             await events.watch(daemon, seen, lambda _, event: told.append(event.text), is_busy, request.job)
             reply.why = printable(told[-1]).rstrip(".") if told else "its move has not begun yet"
         return reply
@@ -143,15 +147,16 @@ class Evacuation:
             return replace(move, outcome="ended")
         return replace(move, outcome="moved", now_on=job.node_list) if job.running else replace(move, outcome="queued")
 
-    async def _is_empty(self, waits: bool) -> bool:
-        pause, known = 1.0, set[str]()
-        while left := {job.whole for job, _, _ in await self.slurm.ends_of_jobs_on(self.nodes)}:
-            if not waits or self.is_dry:
-                return False
-            if left != known:
-                self.say(f"Waiting for {counted(len(known := left), 'job')} to leave.")
+    async def _busy(self, waits: bool) -> list[str]:
+        pause, known = 1.0, list[str]()
+        while True:
+            jobs = [job for job, _, _ in await self.slurm.ends_of_jobs_on(self.nodes)]
+            used = {node for job in jobs for node in expand(job.node_list)}
+            if not (busy := [node for node in self.nodes if node in used]) or not waits or self.is_dry:
+                return busy
+            if busy != known:
+                self.say(f"Waiting for {counted(len(jobs), 'job')} on {compress(known := busy)}.")
             await asyncio.sleep(pause := min(pause * 1.3, _LONGEST_PAUSE))
-        return True
 
 
 async def known_groups(slurm: SlurmCommands, nodes: Sequence[str]) -> dict[str, NodeGroup]:
@@ -170,4 +175,6 @@ def in_words(move: JobMove) -> str:
         "ended": "has ended, or is ending.",
         "would-move": "would save, and be moved.",
     }.get(move.outcome, f"stays on {move.nodes}: {move.why}. {ends}")
-    return f"Job {move.job} ({move.user}, {move.name}) {what}"
+    is_pinned = move.needs and move.outcome in ("queued", "would-move")
+    needs = f" It has asked for {move.needs} by name, so it cannot run before the release." if is_pinned else ""
+    return f"Job {move.job} ({move.user}, {move.name}) {what}{needs}"

@@ -26,14 +26,17 @@ async def watch(
     daemon: Daemon, after: int, tell: Tell, is_busy: Callable[[wire.Status], object], job: int | None = None
 ) -> wire.Status:
     """Tells each event for as long as the daemon is busy."""
+    last = None
     while True:
-        status = await daemon.ask(wire.AskStatus(), wire.Status)
         for event in await read(daemon, wire.AskEvents(after, wire.MAX_EVENTS, job=job)):
             after = event.id
             tell(daemon.node, event)
-        if not is_busy(status):
-            return status
-        await asyncio.sleep(_WATCH_SECONDS)
+        if last:
+            return last
+        if is_busy(status := await daemon.ask(wire.AskStatus(), wire.Status)):
+            await asyncio.sleep(_WATCH_SECONDS)
+        else:
+            last = status
 
 
 async def begin_and_watch(

@@ -185,6 +185,7 @@ def _open(state: NodeState, fault: Fault, earlier: Incident | None) -> Incident:
     if earlier is not None and earlier.phase is not Phase.CLOSED:
         # What the part was waiting for, it still needs.
         incident.verdict, incident.quarantined = earlier.verdict, earlier.quarantined
+        incident.outlasted_maintenance = earlier.outlasted_maintenance
         incident.uuid, incident.last_known = incident.uuid or earlier.uuid, earlier.last_known
         if not (incident.pci and fault.diagnosis.needs_repair):
             waiting = (each for each in earlier.faults if each.diagnosis.needs_repair)

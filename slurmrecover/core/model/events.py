@@ -161,6 +161,8 @@ class Released(Struct, frozen=True):
 
     is_drained: bool  # by us, as Slurm has it
     evacuated_for: str = ""  # its reason there, if that is an evacuation's
+    was_held: bool = False  # by an evacuation's reservation
+    is_one_of_many: bool = False
 
 
 class EvacuationAsked(Struct, frozen=True):

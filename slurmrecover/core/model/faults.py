@@ -89,6 +89,7 @@ class Diagnosis(Struct, frozen=True, omit_defaults=True):
     can_wait: bool = False  # its repair gives way to any job
     may_lapse: bool = False  # the driver withdraws this advice if an idle GPU was enough
     early: bool = False  # the part still works, so a job is moved only if that costs it nothing
+    is_rechecked: bool = False  # by the site's check that has found it
 
     @property
     def needs_repair(self) -> bool:

@@ -8,12 +8,12 @@ from msgspec import Struct
 
 REASON_PREFIX = "slurmrecover:"
 EVACUATED_PREFIX = "evacuated:"  # which a repair takes for someone else's drain, and so never lifts
-HELD_REASON = f"{EVACUATED_PREFIX} while it was out for another reason"
 NOT_RESPONDING = "Not responding"  # Slurm's own reason, with which a node comes back by ReturnToService
 DOWN_BY_SLURM = (NOT_RESPONDING, "Node unexpectedly rebooted")
 TOP_PRIORITY = 4294967293
 PUT_OFF_MARK = 997  # the begin times that we set are its multiples
 _FAILURE_REASONS = {"NonZeroExitCode", "JobLaunchFailure", "RaisedSignal", "OutOfMemory"}
+_HOLD = "slurmrecover-maintenance-"
 _FENCE = re.compile(r"slurmrecover-[0-9]+-[0-9]+")
 _KILL = re.compile(rf"({_FENCE.pattern})(?:-relaunch)?")
 
@@ -111,9 +111,16 @@ def is_repair_guard(reservation: str) -> bool:
     return reservation.startswith(repair_guard(""))
 
 
-def maintenance_hold(node: str) -> str:
+def maintenance_hold(node: str, reason: str) -> str:
     """Keeps an evacuated node out whose drain is another's, and so may be lifted at any time."""
-    return f"slurmrecover-maintenance-{node}"
+    words = re.sub(r"[^A-Za-z0-9.-]+", "_", reason)[:100]
+    return f"{_HOLD}{node}:{words}"
+
+
+def maintenance_holds(reservations: Iterable[str]) -> list[tuple[str, str, str]]:
+    """Each one's name, its node, and the drain reason that it stands for."""
+    parts = ((name, *name.removeprefix(_HOLD).partition(":")) for name in reservations if name.startswith(_HOLD))
+    return [(name, node, f"{EVACUATED_PREFIX} {words.replace('_', ' ').strip()}") for name, node, _, words in parts]
 
 
 def is_dead_node_mark(reservation: str) -> bool:

@@ -198,6 +198,7 @@ class Incident(Struct):
     drain_marks: tuple[str, ...] = ()  # how the drain reasons begin that we may have set for this part
     verdict: str = ""  # why the node must stay out
     quarantined: bool = False  # the verdict outlasts a reboot
+    outlasted_maintenance: bool = False  # so a list of nodes that is released again does not mean it
     first_verdict: str = ""  # of a quarantine that a person has tried to end
     was_degraded: bool = field(default=False, name="was_wary")  # the node's score was high before it
 

@@ -64,7 +64,9 @@ def begin(
     restarts = eligibility.count_restart(state.policy, job, record, reason, cause)
     # A second fault can come before the first one's boost is taken back.
     inherited = previous if previous and previous.boosted and record.priority == TOP_PRIORITY else None
-    may_boost = state.policy.boost and not restarts.held and not cause.is_owners_request
+    # A bad node that stays in service would otherwise lift the whole queue to the top, one job after another.
+    had_no_good_node = reason is Reason.TURNED_AWAY and len(local_job.allocation.nodes) == 1
+    may_boost = state.policy.boost and not (restarts.held or cause.is_owners_request or had_no_good_node)
     boosted = inherited is not None or (may_boost and record.priority != TOP_PRIORITY)
     bad_nodes = previous.exclusions if previous and reason is Reason.TURNED_AWAY else ()
     remarks = options.problems

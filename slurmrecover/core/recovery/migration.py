@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from slurmrecover.core.health.precursors import CHECK_FAILED
 from slurmrecover.core.model.actions import Action, CheckAtProlog, Note, Outcome, Result, SeekRoom
 from slurmrecover.core.model.events import Scored, Subsided
-from slurmrecover.core.model.faults import SITE, Remedy
+from slurmrecover.core.model.faults import SITE
 from slurmrecover.core.model.job_history import entry_for
 from slurmrecover.core.model.options import parse_options
 from slurmrecover.core.model.slurm import JobRecord
@@ -142,15 +142,8 @@ def on_subsided(state: NodeState, event: Subsided, now: float) -> Iterator[Actio
     for incident in state.open_repairs():
         rules = {(fault.name, fault.part) for fault in incident.faults if fault.diagnosis.needs_repair}
         if incident.pci == event.gpu and rules == {(event.rule, event.part)}:
-            is_a_checks = event.rule == CHECK_FAILED or (
-                incident.cause.kind == SITE and incident.remedy is Remedy.DRAIN
-            )
-            # One whose release has failed is for a person, or it would be tested again at each run of the check.
-            if (
-                is_a_checks
-                and incident.phase is RepairPhase.KEPT_OUT
-                and not (incident.by_hand and incident.cause.kind == SITE)
-            ):
+            is_a_checks = event.rule == CHECK_FAILED or escalation.awaits_check(state, incident)
+            if is_a_checks and incident.phase is RepairPhase.KEPT_OUT:
                 yield from repair.release(state, incident, True, now)
             else:
                 yield from repair.fire(state, incident, Trigger.SUBSIDED, now)

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from slurmrecover.core.model.faults import UNKNOWN_GPU, Fault, Gpu, Remedy, Rung
+from slurmrecover.core.model.faults import SITE, UNKNOWN_GPU, Fault, Gpu, Remedy, Rung
 from slurmrecover.core.model.state import Attempt, Incident, NodeState, RecoveryPhase, RepairPhase
 
 NAMES = {Rung.RESET: "a reset", Rung.RELOAD: "a reload of the driver", Rung.REBOOT: "a reboot"}
 AT_WORK = (RepairPhase.RESETTING, RepairPhase.RELOADING, RepairPhase.REBOOTING)
+UNTIL_CHECK_PASSES = "it returns once that check passes"
 _FOR_A_PERSON = {Remedy.DRAIN: "a person must look at it", Remedy.REPLACE: "it must be replaced"}
 _FIRST_RUNG = {Remedy.RESET_GPU: Rung.RESET, Remedy.REBOOT: Rung.REBOOT}
 _FAILURES = {
@@ -35,7 +36,7 @@ def plan(state: NodeState, incident: Incident) -> None:
     if incident.cause.is_drill:
         return
     relapse = _relapse(state, incident)
-    if not incident.quarantined and (verdict := _beyond_repair(incident, relapse)):
+    if not incident.quarantined and (verdict := _beyond_repair(state, incident, relapse)):
         incident.verdict, incident.quarantined = verdict, True
     incident.rung = None
     if incident.verdict or (first := _FIRST_RUNG.get(incident.remedy)) is None:
@@ -168,15 +169,31 @@ def _last_cure(state: NodeState, part: str) -> Attempt | None:
 
 def _relapse(state: NodeState, incident: Incident) -> Attempt | None:
     """The repair on whose probation this fault came."""
-    ends = probation_ends(state, incident.part)
-    if ends is None or not state.policy.probation or incident.can_wait or incident.remedy not in _FIRST_RUNG:
+    return None if incident.can_wait or incident.remedy not in _FIRST_RUNG else _on_probation(state, incident)
+
+
+def _on_probation(state: NodeState, incident: Incident) -> Attempt | None:
+    if (ends := probation_ends(state, incident.part)) is None or not state.policy.probation:
         return None
     cure = _last_cure(state, incident.part)
     began = min(fault.wall for fault in _urgent(incident))
     return cure if cure and cure.incident != incident.id and began < ends else None
 
 
-def _beyond_repair(incident: Incident, relapse: Attempt | None) -> str:
+def awaits_check(state: NodeState, incident: Incident) -> bool:
+    """It ends when the site's check passes again. One that flaps, or whose release has failed, is for a person."""
+    return _is_a_checks(incident) and not (incident.by_hand or _on_probation(state, incident))
+
+
+def _is_a_checks(incident: Incident) -> bool:
+    return incident.remedy is Remedy.DRAIN and all(fault.kind == SITE for fault in _urgent(incident))
+
+
+def _beyond_repair(state: NodeState, incident: Incident, relapse: Attempt | None) -> str:
+    if _is_a_checks(incident) and _on_probation(state, incident):
+        return "it failed again on probation, so it is quarantined"
+    if _is_a_checks(incident) and incident.cause.diagnosis.is_rechecked:
+        return UNTIL_CHECK_PASSES
     if verdict := _FOR_A_PERSON.get(incident.remedy):
         return _with_reason(incident, verdict)
     if relapse and any(fault.diagnosis.memory and not fault.diagnosis.can_wait for fault in _urgent(incident)):

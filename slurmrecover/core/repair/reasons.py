@@ -3,6 +3,7 @@
 from slurmrecover.core.model.faults import Rung
 from slurmrecover.core.model.slurm import REASON_PREFIX, NodeRecord
 from slurmrecover.core.model.state import Incident
+from slurmrecover.core.repair.escalation import UNTIL_CHECK_PASSES
 
 DRILL = f"{REASON_PREFIX} drill; nothing is broken, and the node returns in a moment"
 _VERIFYING = "being verified"
@@ -38,4 +39,4 @@ def may_lift(incident: Incident, node: NodeRecord) -> bool:
 def promises_return(reason: str) -> bool:
     """Slurm adds its own words at a reboot, after a colon."""
     plan = reason.rpartition("; ")[2].partition(" : ")[0]
-    return reason == DRILL or plan in (_VERIFYING, *_PLANS.values())
+    return reason == DRILL or plan in (_VERIFYING, UNTIL_CHECK_PASSES, *_PLANS.values())

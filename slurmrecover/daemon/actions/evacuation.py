@@ -3,7 +3,8 @@
 import math
 
 from slurmrecover.core.model.actions import LocalJob, Outcome, Result
-from slurmrecover.core.model.slurm import maintenance_hold
+from slurmrecover.core.model.options import parse_options
+from slurmrecover.core.model.slurm import maintenance_holds
 from slurmrecover.core.recovery import eligibility, evacuation
 from slurmrecover.daemon.context import Context
 from slurmrecover.daemon.local_jobs import LocalJobs
@@ -38,9 +39,13 @@ async def await_save(context: Context, local_jobs: LocalJobs, job_id: int) -> Re
 
 def obstacle_for(context: Context, local_job: LocalJob) -> str:
     """A launcher's spare is no way out, since the job would still hold the node."""
-    refusal = eligibility.refusal(context.state().policy, local_job.record)
+    record = local_job.record
+    refusal = eligibility.refusal(context.state().policy, record)
+    if not refusal and record.whole != record.target and not parse_options(record.comment).signal:
+        return "the parts of a heterogeneous job can be told to save together only by --recover=signal="
     return refusal or deadline_obstacle(local_job.allocation.demands)
 
 
 async def _is_evacuated(context: Context, node: str) -> bool:
-    return (await context.slurm.node(node)).is_evacuated or maintenance_hold(node) in await context.gate.reservations()
+    held = (each for _, each, _ in maintenance_holds(await context.gate.reservations(0)))
+    return node in held or (await context.slurm.node(node)).is_evacuated

@@ -107,9 +107,8 @@ class GpuTests:
             self._dispatch(Note("node.test-passed", f"The node has passed the checklist{joint}{more}."))
             return
         state = context.state()
-        self._dispatch(
-            FaultSeen(site_faults.fault("GPU test", "", Remedy.DRAIN, failure, False, now(), state.epoch + now()))
-        )
+        fault = site_faults.fault("GPU test", "", Remedy.DRAIN, failure, False, now(), state.epoch + now())
+        self._dispatch(FaultSeen(fault))
         await context.changed.wait_while(
             lambda: any(each.phase is RepairPhase.DRAINING for each in context.state().open_repairs()), _DRAIN_SECONDS
         )

@@ -52,6 +52,7 @@ class JobService:
         self._settings, self._executor, self._sources, self._keepers = executor.settings, executor, sources, keepers
         self._counters = StepCounters()
         self._lookup = asyncio.Lock()
+        self._components: dict[str, int] = {}
         self._looked_up = -_SECONDS_BETWEEN_LOOKUPS
 
     @property
@@ -208,22 +209,28 @@ class JobService:
             self._executor.dispatch(StepReported(job.id, request.launch, request.has_rank_0, request.failure))
 
     async def job(self, job_id: int, owner: int | None) -> Job:
-        if job_id not in self._executor.state.jobs:
+        if self._here(job_id) is None:
             await self._look_up(job_id)
-        job = self._executor.state.jobs.get(job_id)
+        job = self._here(job_id)
         if job is None or owner not in (None, job.uid):
             raise SlurmRecoverError(f"Job {job_id} is not a job of yours on this node.")
         return job
 
+    def _here(self, job_id: int) -> Job | None:
+        """The tasks of a heterogeneous job all have its leader's id."""
+        jobs = self._executor.state.jobs
+        return jobs.get(job_id) or jobs.get(self._components.get(str(job_id), 0))
+
     async def _look_up(self, wanted: int) -> None:
         """For a job whose prolog we missed. Any user can cause this, so it is rationed."""
         async with self._lookup:
-            if wanted in self._executor.state.jobs or now() - self._looked_up < _SECONDS_BETWEEN_LOOKUPS:
+            if self._here(wanted) or now() - self._looked_up < _SECONDS_BETWEEN_LOOKUPS:
                 return
             self._looked_up = now()
             self._learn(await self._executor.local_jobs.find(wanted=wanted))
 
     def _learn(self, found: tuple[LocalJob, ...]) -> None:
+        self._components = {each.record.whole: each.record.id for each in found}
         for local_job in found:
             record, gpus = local_job.record, local_job.allocation.gpus
             if record.running and gpus is not None:

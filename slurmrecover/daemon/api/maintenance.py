@@ -3,8 +3,9 @@
 import re
 import time
 
+from msgspec.structs import replace
+
 from slurmrecover.config.permission import WithheldError
-from slurmrecover.config.schema import Mode
 from slurmrecover.core.incidents import site_faults
 from slurmrecover.core.model.events import EvacuationAsked, FaultSeen, Released, Subsided
 from slurmrecover.core.model.faults import Fault, Gpu, Remedy
@@ -20,6 +21,7 @@ from slurmrecover.rules.patterns import normal_address
 from slurmrecover.system.text import printable
 
 _MAX_REASON = 200
+_DRAIN_SECONDS = 5.0
 _INDEX = re.compile(r"(?:gpu[ :]?)?([0-9]{1,9})", re.IGNORECASE)
 _ADDRESS = re.compile(r"([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}(\.[0-7])?", re.IGNORECASE)
 
@@ -31,7 +33,7 @@ async def evacuate(request: wire.Evacuate, executor: Executor, jobs: JobService)
     try:
         await executor.gate.require("requeue", local_job.record.partition.split(","), is_asked=True)
     except WithheldError as reason:
-        return wire.EvacuateReply("stays", str(reason))
+        return wire.EvacuateReply("stays", f"{reason}; run this again once that has changed")
     if obstacle := obstacle_for(executor.context, local_job):
         return wire.EvacuateReply("stays", obstacle)
     if not request.is_dry:
@@ -40,12 +42,18 @@ async def evacuate(request: wire.Evacuate, executor: Executor, jobs: JobService)
         return wire.EvacuateReply("cannot-save", "it has shown no way to save; it is moved as soon as it does")
     if local_job.record.state != "RUNNING":
         return wire.EvacuateReply("stays", f"it is {local_job.record.state.lower()}; it is moved once it runs")
-    return wire.EvacuateReply("moving")
+    return wire.EvacuateReply("moving", required=local_job.allocation.required)
 
 
-async def release(executor: Executor) -> None:
-    node = await executor.drains.look()
-    executor.dispatch(Released(node.ours, node.reason if node.is_evacuated else ""))
+async def release(request: wire.Release, executor: Executor) -> None:
+    if (node := await executor.drains.look()).is_evacuated:
+        try:  # or it would return at some later time, perhaps with its lid open
+            await executor.gate.require("drain", is_asked=True)
+        except WithheldError as reason:
+            raise SlurmRecoverError(f"It stays evacuated, as {reason}; run this again once that has changed.") from None
+    executor.dispatch(
+        Released(node.ours, node.reason if node.is_evacuated else "", request.was_held, request.is_one_of_many)
+    )
 
 
 async def take_finding(request: wire.SiteFinding, executor: Executor) -> wire.SiteFindingReply:
@@ -55,6 +63,7 @@ async def take_finding(request: wire.SiteFinding, executor: Executor) -> wire.Si
             f"reset-gpu needs a GPU, and {request.part!r} is none; give its index, UUID or address."
         )
     fault = site_faults.fault(request.name, part, request.action, reason, request.still_works, now(), time.time())
+    fault = replace(fault, diagnosis=replace(fault.diagnosis, is_rechecked=request.is_rechecked))
     known = site_faults.open_for(executor.state, fault, request.has_passed)
     if request.has_passed:
         return _clear(executor, fault, known)
@@ -62,20 +71,25 @@ async def take_finding(request: wire.SiteFinding, executor: Executor) -> wire.Si
     if known and (known.drained_at is None or (await executor.drains.look()).out_of_service):
         return wire.SiteFindingReply(known.id, False, f"That is known, as incident {known.id} ({known.phase.value}).")
     executor.dispatch(FaultSeen(fault))
-    number, mode = executor.state.incidents[fault.subject].id, executor.gate.mode
-    only = "" if mode is Mode.ACT else f" The mode is {mode.value}, so it is only recorded."
-    return wire.SiteFindingReply(
-        number, True, f"Incident {number}: {fault.name} on {fault.place(executor.state.gpus)}: {reason}.{only}"
-    )
+    number = executor.state.incidents[fault.subject].id
+    await executor.changed.wait_while(lambda: _phase(executor.state, number) is RepairPhase.DRAINING, _DRAIN_SECONDS)
+    told = [each for each in executor.journal.events_of(number) if each.code != "node.no-jobs"][:2]
+    return wire.SiteFindingReply(number, True, " ".join([f"Incident {number}:", *(each.text for each in told)]))
+
+
+def _phase(state: NodeState, number: int) -> RepairPhase | None:
+    return incident.phase if (incident := state.incident_by_id(number)) else None
 
 
 def _clear(executor: Executor, fault: Fault, known: Incident | None) -> wire.SiteFindingReply:
     if known is None:
         return wire.SiteFindingReply(None, False)
     executor.dispatch(Subsided(fault.name, fault.gpu, fault.part))
-    if (phase := executor.state.incidents[known.subject].phase) is RepairPhase.KEPT_OUT:
-        return wire.SiteFindingReply(known.id, False, f"Incident {known.id} needs more than this: slurmrecover release")
-    return wire.SiteFindingReply(known.id, False, f"Incident {known.id} is {phase.value} now.")
+    incident = executor.state.incidents[known.subject]
+    waits = f": {incident.verdict}. It waits for slurmrecover release" * (incident.phase is RepairPhase.KEPT_OUT)
+    return wire.SiteFindingReply(
+        known.id, False, f"The check passes. Incident {known.id} is {incident.phase.value}{waits}."
+    )
 
 
 def _part(state: NodeState, given: str) -> Gpu | str:

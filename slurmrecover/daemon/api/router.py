@@ -56,7 +56,7 @@ class Router:
                         await self.executor.gate.reservations()
                 return self.outlets.status()
             case wire.Release():
-                await maintenance.release(self.executor)
+                await maintenance.release(request, self.executor)
                 self.health.monitor.tracker.forget_links()
                 return self.outlets.status()
             case wire.Evacuate():

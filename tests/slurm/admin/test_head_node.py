@@ -68,7 +68,7 @@ def test_two_nodes_are_evacuated_under_ddp_listed_and_released(make_cluster):
 
     done = json.loads(succeeds(cluster, "evacuate", "n[1-2]", "--reason", "new fans; $(id)", "--wait", "--json"))
 
-    assert (done["drained"], done["is_empty"], [each["job"] for each in done["jobs"]]) == (["n1", "n2"], True, [job])
+    assert (done["drained"], done["busy"], [each["job"] for each in done["jobs"]]) == (["n1", "n2"], [], [job])
     assert_no_step_redone(cluster, job, 80)
     assert cluster.field(job, "NodeList") == "n[3-4]"
     assert "node n1 was evacuated for maintenance" in succeeds(cluster, "explain", job)
@@ -107,11 +107,15 @@ def test_an_evacuation_leaves_other_drains_and_the_jobs_that_cannot_save(make_cl
 
     assert re.search(rf"Job {plain} \(\w+, plain\) stays on n1: it has shown no way to save.* ends by 2", said)
     assert re.search(rf"Job {fixed} .* stays on n1: requeueing is off .* no time limit", said)
+    assert "No job is left on n[2-3]." in said and "Jobs are still on n1." in said
     assert [out(cluster)["n1"]["state"], out(cluster)["n2"]["kind"]] == ["draining", "nhc"]
     cluster.output("scontrol", "update", "NodeName=n2", "State=RESUME")  # as NHC does
-    assert out(cluster)["n2"]["kind"] == "maintenance"
+    assert (out(cluster)["n2"]["kind"], out(cluster)["n2"]["reason"]) == ("maintenance", "evacuated: BIOS")
     assert cluster.run("srun", "--nodelist=n2", "--immediate=1", "true").returncode != 0
 
+    cluster.output("slurmrecover", "pause")
+    assert "It stays evacuated, as the mode is paused" in head(cluster, "release", "n1").stderr
+    cluster.output("slurmrecover", "resume")
     done = head(cluster, "release", "n1", "n2", "n3")
 
     assert done.returncode == 1 and re.fullmatch(r"Error: n3: ssh has failed .*No route to host.*\n", done.stderr)
@@ -158,10 +162,28 @@ def test_a_fault_during_maintenance_neither_ends_it_nor_is_released_with_it(make
     cluster.wait_until_settled()
 
     assert (cluster.drain_reason(), cluster.resets()) == ("evacuated: fans", [1, 0, 0, 0])
-    assert "it is slow" in head(cluster, "release", "n1").stderr
+    for _ in range(2):  # as for a straggler among the others
+        assert "it is slow" in head(cluster, "release", "n[1-2]").stderr
     assert cluster.drain_reason().startswith("slurmrecover: Site check on GPU 1")
     succeeds(cluster, "release", "n1")
     assert cluster.drain_reason() == ""
+
+
+@pytest.mark.slow
+def test_a_heterogeneous_job_has_a_keeper_for_each_part_and_is_not_moved_by_one_of_them(make_cluster):
+    cluster = make_cluster(nodes=3)
+    parts = [
+        f"mkdir {n}; srun --het-group={n} --chdir={n} {sys.executable} -u {JOBS / 'ailing.py'} 1 &" for n in (0, 1)
+    ]
+    lines = ["#!/bin/sh", "#SBATCH --gres=gpu:4 -o het.out", "#SBATCH hetjob", "#SBATCH --gres=gpu:4", *parts, "wait"]
+    (cluster.folder / "het.sh").write_text("\n".join(lines))
+    cluster.output("sbatch", "het.sh")
+    wait_for(lambda: cluster.read("het.out").count("did step 5\n") == 2)
+
+    assert "stays on n1: the parts of a heterogeneous job" in succeeds(cluster, "evacuate", "n1", "--reason", "fans")
+
+    assert [len(list(cluster.folder.glob(f"nodes/{node}/run/keepers/*.sock"))) for node in ("n1", "n2")] == [1, 1]
+    assert "not a job of yours" not in cluster.read("het.out")
 
 
 @pytest.mark.slow
@@ -191,9 +213,16 @@ def test_a_failing_site_check_moves_a_job_and_its_passing_returns_the_node(make_
     assert_no_step_redone(cluster, job)
     assert cluster.drain_reason().startswith("slurmrecover: Site check on the node (/scratch): Stale file handle;")
     assert "known" in cluster.run(*check).stdout and len(cluster.events_of("alert.stays-out")) == 1
+    assert not out(cluster)["n1"]["needs_person"]
     (cluster.folder / "bad-n1").unlink()
     cluster.output(*check)
     cluster.wait_for_event("node.resumed")
+    (cluster.folder / "bad-n1").write_text("Stale file handle")
+    assert "Drained the node" in cluster.run(*check).stdout
+    cluster.wait_until_settled()
+    (cluster.folder / "bad-n1").unlink()
+    assert "failed again on probation" in cluster.output(*check)
+    succeeds(cluster, "release", "n1")
 
     plain = cluster.start("--exclude=n2")
     assert "has no GPU 'gpu9'" in cluster.run("slurmrecover", "fault", "gpu9", "--action=drain", "--reason=x").stderr
