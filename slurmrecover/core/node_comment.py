@@ -115,7 +115,7 @@ def recall(state: NodeState, node: NodeRecord, now: float) -> Iterator[Action]:
     state.incident_count = max([offset, *numbers])
     state.attempts, state.marks = (*attempts, *state.attempts), (*marks, *state.marks)
     for each in found:
-        yield from [OnJobEnd(*each.excluding)] if each.excluding else ()
+        yield from [OnJobEnd(*each.excluding, (state.node,))] if each.excluding else ()
         state.paused |= each.paused
         state.site_weight = each.site_weight if state.site_weight is None else state.site_weight
         state.offline_pages = tuple(dict.fromkeys(state.offline_pages + each.offline_pages))

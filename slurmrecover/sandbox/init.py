@@ -76,6 +76,8 @@ class Cluster:
             *(f"--key-file={INSIDE}/munge.key", f"--seed-file={folder}/seed"),
         )
         await self._children.wait_until((folder / "socket").exists, munged, "munged")
+        (folder / "munge.socket.2").unlink(missing_ok=True)
+        (folder / "munge.socket.2").symlink_to("socket")  # where MUNGE's library looks by default
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """A request is one line of JSON: a verb, a node, and the verb's arguments."""

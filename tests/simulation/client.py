@@ -122,10 +122,13 @@ class Client:
     def set_node_comment(self, name, text):
         self.controller.nodes[name].comment = text
 
+    async def resume(self, name):
+        await self._resume(name, self._saw_node_at)  # another look can arrive while this call is on its way
+
     @change
-    def resume(self, name):
+    def _resume(self, name, looked_at):
         node, _ = self._touch_node()
-        self.daemon.machine.judge_return(self._saw_node_at)
+        self.daemon.machine.judge_return(looked_at)
         self.controller.resume(node)
 
     @call

@@ -285,7 +285,7 @@ class Machine:
         if any(each.reason is not RestartReason.HIT for each in recoveries):
             self.world.counts["turned away"] += is_new and (job.id, job.run) not in self.world.moved
             self.world.moved.add((job.id, job.run))
-        is_due = (job.id, job.run) in self.exposed or may_go or (is_new and self.has_faulted)
+        is_due = (job.id, job.run) in self.exposed or may_go or (is_new and (self.has_faulted or self.boots > 0))
         is_due |= "signal" in job.comment and any(each.reason is RestartReason.EARLY for each in recoveries)
         if any(each.reason is RestartReason.EVACUATED for each in recoveries):
             self.world.counts["jobs evacuated"] += 1

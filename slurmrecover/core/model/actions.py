@@ -188,6 +188,7 @@ class OnJobEnd(Struct, frozen=True):
 
     job: int
     attempt: int
+    excluded: tuple[str, ...] = ()  # by us, beside what its history says
 
 
 class Note(Struct, frozen=True):

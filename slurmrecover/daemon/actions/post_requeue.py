@@ -121,7 +121,8 @@ class PostRequeue:
         async for _ in looks(now() + _HOOK_SECONDS, longest=5.0):
             job = await self._slurm.job(action.job)
             entry = entry_for(job.admin_comment, action.attempt - 1) if job else None
-            if job is None or entry is None or not entry.excluded or not (job.queued or job.completing):
+            ours = (*action.excluded, *(entry.exclusions if entry else ()))
+            if job is None or not ours or not (job.queued or job.completing):
                 break
             if job.queued:
                 # A recovery of this run sets the list itself, and may need that node in it again.
@@ -129,6 +130,6 @@ class PostRequeue:
                 job = await self._slurm.job(action.job)
                 if job and not is_recovered and not entry_for(job.admin_comment, action.attempt):
                     excluded = await self._slurm.excluded(job)
-                    await self._slurm.set_excluded(job, [node for node in excluded if node not in entry.exclusions])
+                    await self._slurm.set_excluded(job, [node for node in excluded if node not in ours])
                 break
         return Result(Outcome.DONE)
