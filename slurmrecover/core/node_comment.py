@@ -39,6 +39,7 @@ class Repair(Struct, frozen=True, omit_defaults=True):
     verdict: str = ""
     quarantined: bool = False
     outlasted_maintenance: bool = False
+    is_undrained: bool = False
     drained_by_others: bool = False
     links_up: int | None = None
     serial: str | None = None
@@ -61,7 +62,7 @@ LIST = MarkedList("slurmrecover:v1:", list[Entry])
 
 
 def entries(state: NodeState, wall: float) -> list[Entry]:
-    held = (each for each in state.faulty_parts() if each.drained_at is not None)
+    held = (each for each in state.faulty_parts() if each.drained_at is not None or each.verdict)
     attempts = [each for each in escalation.recent_attempts(state, wall) if each.part != MAINTENANCE]
     marks = [each for each in state.marks if each.kind in ("fault", "unclean-boot")]
     runs = state.recoveries.values()
@@ -91,6 +92,7 @@ def _repair_of(state: NodeState, incident: Incident) -> Repair:
         verdict=incident.verdict,
         quarantined=incident.quarantined,
         outlasted_maintenance=incident.outlasted_maintenance,
+        is_undrained=incident.drained_at is None,
         drained_by_others=incident.drained_by_others,
         links_up=reading.links_up,
         serial=reading.serial,
@@ -128,12 +130,13 @@ def recall(state: NodeState, node: NodeRecord, now: float) -> Iterator[Action]:
     elif node.ours and node.reason != reasons.DRILL and not state.open_repairs():
         yield from repair.adopt_drain(state, now)
     for was in repairs:
-        yield from _take_up(state, was, now)
+        yield from _take_up(state, replace(was, is_undrained=was.is_undrained and not node.ours), now)
 
 
 def _take_up(state: NodeState, was: Repair, now: float) -> Iterator[Action]:
     faults = (was.cause, *filter(None, [was.strongest]))
-    incident = Incident(was.id, was.cause.subject, None, faults, 0.0, uuid=was.uuid, drained_at=0.0)
+    incident = Incident(was.id, was.cause.subject, None, faults, 0.0, uuid=was.uuid)
+    incident.drained_at = None if was.is_undrained else 0.0
     incident.gpu = next((gpu for gpu in state.gpus if gpu.pci == incident.pci), None)
     incident.last_known = Reading(links_up=was.links_up, serial=was.serial, part_number=was.part_number)
     incident.rung, incident.failed_rung, incident.drained_by_others = was.rung, was.failed_rung, was.drained_by_others
@@ -146,7 +149,7 @@ def _take_up(state: NodeState, was: Repair, now: float) -> Iterator[Action]:
     yield from repair.fire(state, incident, Trigger.ADOPTED, now)
     if was.boot != state.boot:
         yield from reconcile.check_after_reboot(state, incident, was.is_rebooting, now)
-    elif not was.verdict:
+    elif was.is_undrained or not was.verdict:
         yield from repair.fire(state, incident, Trigger.RECALLED, now)
 
 

@@ -46,7 +46,7 @@ class RepairActions:
         self._last_done: Path | None = None
         self._drains, self._local_jobs, self._comment = drains, local_jobs, comment
         self.by_phase: dict[RepairPhase, Callable[[Incident], Awaitable[Result]]] = {
-            RepairPhase.DRAINING: drains.drain,
+            RepairPhase.DRAINING: self._drain,
             RepairPhase.SURVEYING: self.survey,
             RepairPhase.AWAITING_BUDGET: drains.await_budget,
             RepairPhase.INSPECTING: self._inspect,
@@ -59,7 +59,7 @@ class RepairActions:
             RepairPhase.CLAIMING: partial(claim, context),
             RepairPhase.TESTING: self._test,
             RepairPhase.RESUMING: drains.resume,
-            RepairPhase.KEEPING_OUT: self._keep_out,
+            RepairPhase.KEEPING_OUT: self._drain,
         }
 
     async def survey(self, incident: Incident | None = None) -> Result:
@@ -71,8 +71,8 @@ class RepairActions:
         }
         return Result(Outcome.DONE, local_jobs=await self._local_jobs.find(known), reading=reading)
 
-    async def _keep_out(self, incident: Incident) -> Result:
-        if incident.drained_at is not None:  # whoever reads the verdict may cut the power next
+    async def _drain(self, incident: Incident) -> Result:
+        if incident.verdict:  # whoever reads the verdict may cut the power next
             with contextlib.suppress(SlurmError):
                 await self._comment.store()
         return await self._drains.drain(incident)
