@@ -55,7 +55,7 @@ class OutNode(Struct, frozen=True):
 
 async def list_out(slurm: SlurmCommands) -> list[OutNode]:
     """Those that wait for a person come first, and then the oldest."""
-    groups, listed = await asyncio.gather(slurm.nodes(), slurm.reservations())
+    groups, listed = await asyncio.gather(slurm.nodes(only_out=True), slurm.reservations())
     reserved = {each.node: each for each in _reserved(listed)}
     found = {each.node: each for group in groups for each in _out_of(group)}
     for node, each in reserved.items():

@@ -128,10 +128,10 @@ class SlurmCommands:
     async def cancel_reboot(self, name: str) -> None:
         await self._run("scontrol", "cancel_reboot", name, tolerate="in progress")
 
-    async def nodes(self) -> list[NodeGroup]:
+    async def nodes(self, only_out: bool = False) -> list[NodeGroup]:
         """Lists all nodes. With --Node, sinfo itself would take the square of their number."""
-        table = parsing.Table(parsing.GROUP_FIELDS)
-        done = await self._run("sinfo", "--noheader", "--all", "--local", "--exact", table.option)
+        table, states = parsing.Table(parsing.GROUP_FIELDS), ["--states=down,drain,fail,reboot,reboot^"] * only_out
+        done = await self._run("sinfo", "--noheader", "--all", "--local", "--exact", *states, table.option)
         return [parsing.node_group(row) for row in table.rows(done.output)]
 
     async def block_of(self, node: str) -> str:

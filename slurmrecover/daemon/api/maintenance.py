@@ -22,7 +22,8 @@ from slurmrecover.system.text import printable
 
 _MAX_REASON = 200
 _DRAIN_SECONDS = 5.0
-_INDEX = re.compile(r"(?:gpu[ :]?)?([0-9]{1,9})", re.IGNORECASE)
+_INDEX = re.compile(r"[0-9]{1,9}")
+_NUMBERS = re.compile(r"[0-9]+")
 _ADDRESS = re.compile(r"([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}(\.[0-7])?", re.IGNORECASE)
 
 
@@ -94,8 +95,10 @@ def _clear(executor: Executor, fault: Fault, known: Incident | None) -> wire.Sit
 
 def _part(state: NodeState, given: str) -> Gpu | str:
     """What looks like a GPU must be one, or a slip would hit every job on the node."""
-    if index := _INDEX.fullmatch(given):
-        found = [gpu for gpu in state.gpus if int(index[1]) in gpu.indexes()]
+    if _NUMBERS.sub("0", given) == _NUMBERS.sub("0", state.node):
+        raise SlurmRecoverError(f"{given!r} names a node, not a part; write: slurmrecover fault node --nodes {given}")
+    if _INDEX.fullmatch(given):
+        found = [gpu for gpu in state.gpus if int(given) in gpu.indexes()]
     elif address := _ADDRESS.fullmatch(given):
         found = [gpu for gpu in state.gpus if gpu.pci == normal_address(given if address[1] else f"0000:{given}")]
     elif given.upper().startswith(("GPU", "MIG-")):

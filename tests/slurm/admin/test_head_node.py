@@ -199,6 +199,24 @@ def test_an_evacuation_outlasts_a_power_cut_and_is_released_at_once_after_it(mak
     assert cluster.nodes_of_run(cluster.start("--nodelist=n1"), 0) == ["n1"]
 
 
+def test_each_way_for_a_node_to_be_out_is_listed(make_cluster):
+    cluster = make_cluster(nodes=1, listed_nodes=4)
+    names = cluster.plan.listed_names
+    cluster.start()
+    cluster.reboot_through_slurm("Reason=new kernel")
+    for name, state in zip(names, ("DOWN", "FAIL", "UNDRAIN", "UNDRAIN"), strict=True):
+        cluster.output("scontrol", "update", f"NodeName={name}", f"State={state}", "Reason=no power")
+    when = ("StartTime=now", "Duration=60", "Users=root", "Flags=MAINT")
+    cluster.output("scontrol", "create", "Reservation=cables", f"Nodes={names[2]}", *when)
+
+    assert {node: (each["state"], each["reason"]) for node, each in out(cluster).items()} == {
+        "n1": ("rebooting", "new kernel"),
+        names[0]: ("down", "no power"),
+        names[1]: ("drained", "no power"),
+        names[2]: ("reserved", "the reservation cables"),
+    }
+
+
 def test_a_failing_site_check_moves_a_job_and_its_passing_returns_the_node(make_cluster):
     cluster = make_cluster(nodes=2)
     write_check(cluster)
@@ -225,7 +243,8 @@ def test_a_failing_site_check_moves_a_job_and_its_passing_returns_the_node(make_
     succeeds(cluster, "release", "n1")
 
     plain = cluster.start("--exclude=n2")
-    assert "has no GPU 'gpu9'" in cluster.run("slurmrecover", "fault", "gpu9", "--action=drain", "--reason=x").stderr
+    for slip, refusal in (("9", "has no GPU '9'"), ("gpu1", "has no GPU 'gpu1'"), ("n2", "names a node")):
+        assert refusal in cluster.run("slurmrecover", "fault", slip, "--action=drain", "--reason=x").stderr
     succeeds(
         cluster,
         "fault",
