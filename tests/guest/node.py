@@ -55,7 +55,7 @@ def assert_a_fault_costs_the_trainer_nothing(guest, place=0):
 
     resumed = guest.wait_until("grep '^run 1' /home/ada/out", seconds=240).split()
     last = guest.run("grep 'run 0' /home/ada/out | tail -n 1").split()
-    assert resumed[3] == resumed[5] and int(resumed[3]) >= int(last[3]) > 2
+    assert resumed[3] == resumed[5] and int(resumed[3]) >= int(last[3]) > 2, guest.run(f"cat /home/ada/out; {LOG}")
     guest.wait_until(f"[ $({LOG} | grep -c 'back in service') -gt {returns} ] && [ -z \"$(squeue -h)\" ]")
 
 
