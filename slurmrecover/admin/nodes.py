@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from slurmrecover.config import schema
+from slurmrecover.core import node_comment
 from slurmrecover.core.model.slurm import (
     DOWN_BY_SLURM,
     EVACUATED_PREFIX,
@@ -34,7 +35,7 @@ _NEXT: dict[Kind, str] = {
     "nhc": "NHC returns it once its checks pass",
     "admin": "it waits for scontrol update State=RESUME",
 }
-_FOR_A_PERSON = ("quarantine", "maintenance", "slurm", "admin")
+_FOR_A_PERSON = ("quarantine", "slurm", "admin")
 _STILL_BUSY = "jobs are still on it, which slurmrecover evacuate lists; "
 _LOOK_SECONDS = 2.0
 _BUSY = {"allocated", "mixed", "completing"}
@@ -61,7 +62,7 @@ async def list_out(slurm: SlurmCommands) -> list[OutNode]:
     for node, each in reserved.items():
         if (out := found.setdefault(node, each)) is not each and each.reason.startswith(EVACUATED_PREFIX):
             then = f"{out.next}; but first, {each.next}"
-            found[node] = replace(out, reason=f"{out.reason}; also {each.reason}", next=then, needs_person=True)
+            found[node] = replace(out, reason=f"{out.reason}; also {each.reason}", next=then)
     return sorted(found.values(), key=lambda each: (not each.needs_person, each.since or 0.0))
 
 
@@ -80,7 +81,10 @@ def _out_of(group: NodeGroup) -> Iterator[OutNode]:
         kind, state = _kind(reason), _state(group)
         by = {"repair": "slurmrecover", "quarantine": "slurmrecover", "slurm": "Slurm", "nhc": "NHC"}.get(kind)
         then = _STILL_BUSY * (state == "draining" and kind == "maintenance") + _NEXT[kind]
-        facts = (state, kind, by or group.user, reason, since, then, kind in _FOR_A_PERSON)
+        hidden = [] if reason.startswith(REASON_PREFIX) else node_comment.verdicts(group.comment)
+        if hidden:
+            reason, then = printable("; also ".join([reason, *hidden])), f"{_NEXT['quarantine']}; besides, {then}"
+        facts = (state, kind, by or group.user, reason, since, then, kind in _FOR_A_PERSON or bool(hidden))
         yield from (OutNode(name, *facts) for name in group.names)
 
 
@@ -95,7 +99,7 @@ def _reserved(listed: Mapping[str, Reservation]) -> Iterator[OutNode]:
         else:
             continue
         for node in expand(each.node_list):
-            yield OutNode(node, "reserved", "maintenance", "an admin", reason, each.starts_wall, then, name in holds)
+            yield OutNode(node, "reserved", "maintenance", "an admin", reason, each.starts_wall, then, False)
 
 
 def _kind(reason: str) -> Kind:
@@ -127,4 +131,6 @@ def in_words(nodes: list[OutNode]) -> Iterator[str]:
         yield f"  Why:  {reason}"
         yield f"  Next: {then}"
     waiting = sum(each.needs_person for each in nodes)
-    yield f"\n{counted(len(nodes), 'node')} out, {waiting:,} waiting for a person." if nodes else "No node is out."
+    planned = sum(each.kind == "maintenance" for each in nodes)
+    summary = f"\n{counted(len(nodes), 'node')} out: {planned:,} for maintenance, {waiting:,} waiting for a person."
+    yield summary if nodes else "No node is out."

@@ -5,7 +5,8 @@ import click
 from slurmrecover.config.loader import DEFAULT_PATH, load
 from slurmrecover.config.secrets import leaks
 from slurmrecover.config.yaml_file import ConfigError
-from slurmrecover.protocol import client
+from slurmrecover.errors import SlurmRecoverError
+from slurmrecover.protocol import client, fleet_client
 from slurmrecover.protocol import daemon as wire
 from slurmrecover.rules.book import Rulebook
 
@@ -21,6 +22,10 @@ def check(file: Path) -> None:
     """Say what is wrong with FILE, or with the installed config."""
     settings = load(file)
     Rulebook(settings.rules)
+    try:
+        fleet_client.refuse_clear_text(settings.fleet)
+    except SlurmRecoverError as error:
+        raise ConfigError(f"{file}: no report would reach the collector, as {error}") from None
     if found := list(leaks(settings, file)):
         raise ConfigError("\n".join(found))
     click.echo(f"{file} is valid. The mode is {settings.mode.value}.")

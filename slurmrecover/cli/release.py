@@ -14,10 +14,10 @@ from slurmrecover.system import event_loop
 def release(nodes: list[str], as_json: bool) -> None:
     """Verify nodes after their repair or maintenance, and return them to service.
 
-    Without NODELIST, it is this node. Exits with 1 if any stays out for a fault.
+    Without NODELIST, it is this node. Exits with 1 if any stays out.
     """
     daemons, say = targets.daemons(), targets.say_for(nodes, to_errors=as_json)
-    work = releasing.release(SlurmCommands(slurm_settings()), daemons, nodes or [daemons.here], say)
+    work = releasing.release(SlurmCommands(slurm_settings()), daemons, nodes or [daemons.here], bool(nodes), say)
     statuses, problems = event_loop.run(work)
     for status in statuses.values() if as_json else ():
         print_json(status)

@@ -19,7 +19,7 @@ def verify(nodes: list[str], as_json: bool) -> None:
     names, passed, said = nodes or [daemons.here], set[str](), dict[str, str]()
 
     def tell(node: str, event: wire.JournalEvent) -> None:
-        passed.update([node] * (event.code == "node.test-passed"))
+        passed.update([node] * (event.code == "health.test-passed"))
         said.setdefault(node, event.text)
         say(node, event.text)
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from slurmrecover.core import reconcile
 from slurmrecover.core.incidents import pages
 from slurmrecover.core.model.actions import Action, Note, OnJobEnd
-from slurmrecover.core.model.faults import MAINTENANCE, Fault, Restart, Rung
+from slurmrecover.core.model.faults import DRILL, MAINTENANCE, Diagnosis, Fault, Remedy, Restart, Rung
 from slurmrecover.core.model.job_history import MarkedList
 from slurmrecover.core.model.marks import Mark
 from slurmrecover.core.model.readings import Reading
@@ -23,6 +23,7 @@ from slurmrecover.core.repair import machine as repair
 from slurmrecover.core.repair.table import Trigger
 
 _MAX_ATTEMPTS, _MAX_MARKS = 32, 8
+_DRILL = Fault(DRILL, "Drill", Diagnosis("a rehearsal that was cut short", remedy=Remedy.RESET_GPU))
 
 
 class Repair(Struct, frozen=True, omit_defaults=True):
@@ -106,6 +107,14 @@ def _past(fault: Fault) -> Fault:
     return Fault(fault.kind, fault.name, diagnosis, fault.code, fault.pci, fault.gpu, part=fault.part, wall=fault.wall)
 
 
+def verdicts(comment: str) -> list[str]:
+    """Why the node must stay out, whoever's reason it has."""
+    repairs = (each.repair for each in LIST.read(comment) if each.repair and each.repair.verdict)
+    return [
+        f"{it.cause.label} on {it.cause.place(())}: {it.cause.diagnosis.explanation}; {it.verdict}" for it in repairs
+    ]
+
+
 def recall(state: NodeState, node: NodeRecord, now: float) -> Iterator[Action]:
     """Into a new journal, which may have numbered some incidents of its own by now."""
     found, offset = LIST.read(node.comment), state.incident_count
@@ -125,9 +134,12 @@ def recall(state: NodeState, node: NodeRecord, now: float) -> Iterator[Action]:
         state.comment_digest = None
         yield Note("daemon.recalled", "The journal is new, so the node's repairs were read from its Comment in Slurm.")
         yield from pages.apply_again(state)
+    if node.ours and node.reason == reasons.DRILL:
+        repairs += [] if state.open_repairs() else [Repair(state.incident_count + 1, "", _DRILL)]
+        state.incident_count += 1
     if repairs:
         state.has_drained |= node.ours
-    elif node.ours and node.reason != reasons.DRILL and not state.open_repairs():
+    elif node.ours and not state.open_repairs():
         yield from repair.adopt_drain(state, now)
     for was in repairs:
         yield from _take_up(state, replace(was, is_undrained=was.is_undrained and not node.ours), now)

@@ -106,10 +106,10 @@ def on_release(state: NodeState, event: Released, now: float) -> Iterator[Action
     """The parts start a new history, with a probation. The pages' addresses may mean other memory now."""
     state.offline_pages, state.page_errors = (), {}
     yield Note("daemon.release-asked", "An admin has asked to release the node.")
-    if event.evacuated_for or event.was_held:
+    if event.evacuated or event.was_held:
         for incident in state.open_repairs():
             incident.outlasted_maintenance |= incident.quarantined and not incident.is_maintenance
-        yield from repair.end_maintenance(state, event.evacuated_for, now) if event.evacuated_for else ()
+        yield from repair.end_maintenance(state, event.evacuated, now) if event.evacuated else ()
         return
     if event.is_drained and not state.open_repairs():
         yield from repair.adopt_drain(state, now)

@@ -49,13 +49,18 @@ def _authorization(settings: schema.Fleet, path: str, body: bytes) -> str | None
     return f"{fleet_wire.MUNGE} {munge.encode(fleet_wire.munge_payload(path, body), settings.munge_socket)}"
 
 
-def _fetch(settings: schema.Fleet, path: str, body: bytes | None) -> bytes:
-    url = (settings.url or "").rstrip("/") + path
-    if (settings.munge or settings.token_file) and web.is_in_the_clear(url) and not settings.allow_http:
+def refuse_clear_text(settings: schema.Fleet) -> None:
+    is_exposed = settings.url and (settings.munge or settings.token_file) and web.is_in_the_clear(settings.url)
+    if is_exposed and not settings.allow_http:
         raise SlurmRecoverError(
             "its URL is http://, so the token would cross the network in the clear; "
             "use https://, or on a network that you trust, set fleet.allow_http (for a command, --allow-http)."
         )
+
+
+def _fetch(settings: schema.Fleet, path: str, body: bytes | None) -> bytes:
+    refuse_clear_text(settings)
+    url = (settings.url or "").rstrip("/") + path
     status, text = web.request(url, body, _authorization(settings, path, body or b""), settings.ca_file)
     if status == 200:
         return text

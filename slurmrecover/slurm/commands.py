@@ -130,7 +130,8 @@ class SlurmCommands:
 
     async def nodes(self, only_out: bool = False) -> list[NodeGroup]:
         """Lists all nodes. With --Node, sinfo itself would take the square of their number."""
-        table, states = parsing.Table(parsing.GROUP_FIELDS), ["--states=down,drain,fail,reboot,reboot^"] * only_out
+        table = parsing.Table((*parsing.GROUP_FIELDS, *["Comment"] * only_out))
+        states = ["--states=down,drain,fail,reboot,reboot^"] * only_out
         done = await self._run("sinfo", "--noheader", "--all", "--local", "--exact", *states, table.option)
         return [parsing.node_group(row) for row in table.rows(done.output)]
 

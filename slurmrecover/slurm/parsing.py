@@ -30,7 +30,17 @@ JOB_FIELDS = (
 DEPENDENT_FIELDS = ("JobID", "UserID", "Name", "Dependency", "StartTime")
 GROUP_FIELDS = ("NodeList", "StateComplete", "Gres", "Reason", "TimeStamp", "User")
 SLURMD_FIELDS = ("NodeList", "NodeAddr", "Port", "StateComplete", "Reason")
-NODE_FIELDS = ("PartitionName", "StateComplete", "Reason", "Weight", "Gres", "GresUsed", "features_act", "Comment")
+NODE_FIELDS = (
+    "PartitionName",
+    "StateComplete",
+    "Reason",
+    "Weight",
+    "Gres",
+    "GresUsed",
+    "features_act",
+    "Comment",
+    "TimeStamp",
+)
 
 _STATE_LINES = ("Priority", "JobState", "Requeue", "Partition", "NodeList", "NumNodes")
 _OUT_OF_SERVICE = {"DOWN", "DRAIN", "FAIL", "REBOOT_REQUESTED", "REBOOT_ISSUED"}
@@ -151,7 +161,7 @@ def node_group(row: dict[str, str]) -> NodeGroup:
     since = float(row["TimeStamp"]) if row["TimeStamp"].isdigit() else None
     facts = (bool(count_gpus(row["Gres"])), is_out_of_service(row["StateComplete"]), row["Reason"], since)
     flags = frozenset(row["StateComplete"].lower().split("+"))
-    return NodeGroup(tuple(expand(row["NodeList"])), *facts, row["User"], flags)
+    return NodeGroup(tuple(expand(row["NodeList"])), *facts, row["User"], flags, row.get("Comment", ""))
 
 
 def reservations(shown: str) -> dict[str, Reservation]:
@@ -186,6 +196,7 @@ def node_record(rows: list[dict[str, str]]) -> NodeRecord:
         is_allocated=state.startswith(("ALLOCATED", "MIXED")),
         is_promised=not _PROMISED.isdisjoint(state.split("+")),
         comment=row["Comment"],
+        reason_time=row["TimeStamp"],
     )
 
 

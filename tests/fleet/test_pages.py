@@ -41,8 +41,8 @@ def test_a_node_that_is_down_or_that_nhc_drained_is_out_of_service(database):
     figures, tables = page(database, "/")
     assert (figures["in_service"], figures["out"], notices(NOW)) == (5, 2, "")
     assert cells(tables["out"], "node", "seconds", "stage", "reason", "by") == [
-        ("n2", 60, "drained", "NHC: /scratch is full", "NHC"),
         ("n7", HOUR, "needs a person", "down: Not responding", "Slurm"),
+        ("n2", 60, "drained", "NHC: /scratch is full", "NHC"),
     ]
     assert page(database, "/nodes/{name:path}", "n2")[0]["state"] == "out"
     assert page(database, "/nodes/{name:path}", "n7") == ({}, {})

@@ -25,13 +25,14 @@ def call(effect):
 
     @functools.wraps(effect)
     async def send(self, *arguments, **more):
-        world, reply = self.world, self.world.loop.create_future()
+        world, reply, caller = self.world, self.world.loop.create_future(), asyncio.current_task()
 
         def answer(settle, value):
             if not reply.done():
                 settle(value)
 
         def arrive():
+            self.caller = caller
             try:
                 if not self.controller.up:
                     raise SlurmUnavailableError("the controller is down.")
@@ -70,7 +71,12 @@ class Client:
     def __init__(self, daemon):
         self.daemon, self.world, self.name = daemon, daemon.world, daemon.machine.name
         self.controller = self.world.controller
-        self._saw_node_at = -1.0
+        self.caller, self._looks = None, {}
+
+    @property
+    def _saw_node_at(self):
+        """A change is judged by the last look of its own task."""
+        return self._looks.get(self.caller, -1.0)
 
     def _touch_node(self):
         """Slurm cannot compare and set. So an admin who acts between our look and our very next call is overruled."""
@@ -94,7 +100,7 @@ class Client:
     @call
     def node(self, name):
         node, jobs = self.controller.nodes[name], self.controller.jobs_on(name)
-        self._saw_node_at = self.world.loop.time() if name == self.name else self._saw_node_at
+        self._looks[self.caller] = self.world.loop.time() if name == self.name else self._saw_node_at
         in_use = sum(len(job.holding[name]) for job in jobs if not job.completing)
         use = (not jobs, any(job.completing for job in jobs), GPUS, in_use)
         return NodeRecord(node.out, node.reason, ("gpu",), node.rebooting, 1, *use, comment=node.comment)
@@ -122,13 +128,10 @@ class Client:
     def set_node_comment(self, name, text):
         self.controller.nodes[name].comment = text
 
-    async def resume(self, name):
-        await self._resume(name, self._saw_node_at)  # another look can arrive while this call is on its way
-
     @change
-    def _resume(self, name, looked_at):
+    def resume(self, name):
         node, _ = self._touch_node()
-        self.daemon.machine.judge_return(looked_at)
+        self.daemon.machine.judge_return(self._saw_node_at)
         self.controller.resume(node)
 
     @call

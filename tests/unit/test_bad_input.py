@@ -80,6 +80,12 @@ def test_a_check_that_can_work_is_taken(tmp_path, line):
     assert loader.load(tmp_path / "config.yaml").repair.check == line
 
 
+def test_a_collector_that_no_report_would_reach_is_refused(tmp_path):
+    (tmp_path / "config.yaml").write_text("fleet: {url: 'http://collector.example.org', munge: true}")
+
+    assert "use https://" in CliRunner().invoke(main, ["config", "check", f"{tmp_path}/config.yaml"]).output
+
+
 def test_a_file_without_an_end_is_refused():
     with pytest.raises(ConfigError, match="has over 256 KiB"):
         loader.load(Path("/dev/zero"))

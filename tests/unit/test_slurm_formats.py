@@ -87,7 +87,7 @@ def test_no_comment_can_shift_a_tables_columns(comments):
 
 def node(state="idle", reason="none", gres="", used=""):
     return parsing.node_record(
-        [dict(zip(parsing.NODE_FIELDS, ("gpu", state, reason, "1", gres, used, "", ""), strict=True))]
+        [dict(zip(parsing.NODE_FIELDS, ("gpu", state, reason, "1", gres, used, "", "", ""), strict=True))]
     )
 
 

@@ -9,14 +9,16 @@ from slurmrecover.core.model.slurm import maintenance_holds
 from slurmrecover.protocol import daemon as wire
 from slurmrecover.slurm.commands import SlurmCommands
 
+_BY_HAND = "If that is over: slurmrecover verify, and then scontrol update State=RESUME"
 _CHECKING = ("verifying", "testing", "resuming", "keeping-out")
 
 
 async def release(
-    slurm: SlurmCommands, daemons: Daemons, nodes: Sequence[str], say: Callable[[str, str], None]
+    slurm: SlurmCommands, daemons: Daemons, nodes: Sequence[str], is_named: bool, say: Callable[[str, str], None]
 ) -> tuple[dict[str, wire.Status], dict[str, str]]:
     """Each node's status afterwards, and why any stays out."""
-    groups = await known_groups(slurm, nodes) if list(nodes) != [daemons.here] else {}
+    if is_named:
+        await known_groups(slurm, nodes)
     held, told, is_many = await _lift_holds(slurm, nodes), set[str](), len(nodes) > 1
 
     def tell(node: str, event: wire.JournalEvent) -> None:
@@ -35,8 +37,10 @@ async def release(
         if status.incidents:
             problems[node] = _why_out(status.node, status.incidents[0])
         elif node not in told:
-            other = groups[node].reason if node in groups and groups[node].out_of_service else ""
-            say(node, f"Nothing of slurmrecover's keeps {status.node} out." + (other and f" It stays out for: {other}"))
+            say(node, f"Nothing of slurmrecover's keeps {status.node} out.")
+    for group in await slurm.nodes(only_out=True) if is_named else ():
+        for node in statuses.keys() & group.names:
+            problems.setdefault(node, f"It stays out for another's reason ({group.reason}). {_BY_HAND}")
     return statuses, problems
 
 

@@ -160,7 +160,7 @@ class Released(Struct, frozen=True):
     """A person says that the node is repaired."""
 
     is_drained: bool  # by us, as Slurm has it
-    evacuated_for: str = ""  # its reason there, if that is an evacuation's
+    evacuated: NodeRecord | None = None  # if its drain is an evacuation's
     was_held: bool = False  # by an evacuation's reservation
     is_one_of_many: bool = False
 

@@ -198,7 +198,8 @@ class Fault(Struct, frozen=True, omit_defaults=True):
     @property
     def identity(self) -> tuple[object, ...]:
         """Equal for a repeat. NVML gives a code alone, so the log's line for the same code may still say more."""
-        return self.name, self.diagnosis.explanation, self.gpu, self.instance, self.part, self.pid, self.confirms
+        meaning = self.diagnosis.explanation, self.diagnosis.remedy, self.diagnosis.restart
+        return self.name, meaning, self.gpu, self.instance, self.part, self.pid, self.confirms
 
     @property
     def latest(self) -> float:

@@ -28,7 +28,7 @@ class Options(Struct, frozen=True):
 
 def parse_duration(text: str) -> float:
     if not (found := _DURATION.fullmatch(text.strip().lower())):
-        raise ValueError(f"{text!r} is not a duration; write seconds, or one like 500ms, 90s, 10m or 2h")
+        raise ValueError(f"{text!r} is not a duration; write seconds, or one like 500ms, 90s, 10m, 2h or 7d")
     return float(found[1]) * _SECONDS[found[2]]
 
 

@@ -213,6 +213,12 @@ class NodeRecord(Struct, frozen=True):
     is_allocated: bool = False
     is_promised: bool = False  # to a job that is yet to start, or to a reservation
     comment: str = ""
+    reason_time: str = ""
+
+    @property
+    def drain_id(self) -> str:
+        """It begins with the reason, and changes when the same one is given again."""
+        return f"{self.reason} [{self.reason_time}]"
 
     @property
     def is_evacuated(self) -> bool:
@@ -233,6 +239,7 @@ class NodeGroup(Struct, frozen=True):
     since_wall: float | None = None  # when that reason was given
     user: str = ""  # who gave it
     flags: frozenset[str] = frozenset()  # the words of its state, such as idle and drain
+    comment: str = ""
 
 
 class Slurmd(Struct, frozen=True):

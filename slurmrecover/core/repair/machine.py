@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from slurmrecover.core.model.actions import Action, AwaitRelease, Note, Outcome, RepairAction, Result
 from slurmrecover.core.model.faults import MAINTENANCE, Diagnosis, Fault, Remedy, Rung, Scope
 from slurmrecover.core.model.readings import describe_offlining, lasting_flaw
-from slurmrecover.core.model.slurm import EVACUATED_PREFIX
+from slurmrecover.core.model.slurm import EVACUATED_PREFIX, NodeRecord
 from slurmrecover.core.model.state import Incident, NodeState
 from slurmrecover.core.model.state import RepairPhase as Phase
 from slurmrecover.core.model.table import Transition
@@ -152,13 +152,13 @@ def adopt_drain(state: NodeState, now: float) -> Iterator[Action]:
     yield from _adopt(state, Fault("node", "earlier-drain", _LOST_RECORD, at=now, wall=state.epoch + now), now)
 
 
-def end_maintenance(state: NodeState, reason: str, now: float) -> Iterator[Action]:
+def end_maintenance(state: NodeState, node: NodeRecord, now: float) -> Iterator[Action]:
     """Only the evacuation is released. A part that is quarantined takes a release of its own."""
     if not any(each.is_maintenance for each in state.open_repairs()):
-        diagnosis = replace(_LOST_RECORD, explanation=reason.removeprefix(EVACUATED_PREFIX).strip())
+        diagnosis = replace(_LOST_RECORD, explanation=node.reason.removeprefix(EVACUATED_PREFIX).strip())
         yield from _adopt(state, Fault(MAINTENANCE, "Maintenance", diagnosis, at=now, wall=state.epoch + now), now)
     if not is_active(incident := state.incidents[MAINTENANCE]):
-        incident.drain_marks, incident.verdict, incident.first_verdict = (reason,), "", ""
+        incident.drain_marks, incident.verdict, incident.first_verdict = (node.drain_id,), "", ""
         yield from release(state, incident, True, now)
 
 
@@ -197,7 +197,7 @@ def advance(state: NodeState, incident: Incident, result: Result, now: float) ->
             incident.reset_at = now
         case Phase.RESETTING | Phase.RELOADING | Phase.REBOOTING:
             _note_rung(state, incident, result, now)
-        case Phase.VERIFYING | Phase.TESTING if outcome in (Outcome.DONE, Outcome.FAILED):
+        case Phase.VERIFYING | Phase.TESTING if outcome in (Outcome.DONE, Outcome.FAILED, Outcome.SKIPPED):
             trigger = _note_check(state, incident, result, now)
         case Phase.RESUMING:
             incident.drained_by_others |= outcome is Outcome.FOREIGN

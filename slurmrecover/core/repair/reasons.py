@@ -28,7 +28,7 @@ def mark(incident: Incident) -> str:
 
 def is_drain_of(incident: Incident, node: NodeRecord) -> bool:
     """By the marks that were journalled before the drain, so the wording can change in between."""
-    return node.out_of_service and node.reason.startswith(incident.drain_marks)
+    return node.out_of_service and node.drain_id.startswith(incident.drain_marks)
 
 
 def may_lift(incident: Incident, node: NodeRecord) -> bool:

@@ -188,6 +188,8 @@ TABLE: Table[Phase] = Table(
     ]),
     (Phase.TESTING, [
         Row(Outcome.DONE, Phase.RESUMING, "node.check-passed", "The site's own check has passed.", _cured),
+        Row(Outcome.SKIPPED, Phase.RESUMING, "node.check-skipped",
+            "The site's own check is not run, as jobs have held all GPUs throughout.", _cured),
         Row(Outcome.DONE, Phase.AWAITING_IDLE, *_ESCALATED, _uncured),
         Row(Outcome.WITHHELD, Phase.WITHHELD, "node.check-withheld",
             "Would have run the site's own check, but {detail}."),

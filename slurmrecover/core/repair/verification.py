@@ -71,6 +71,8 @@ def evidence(incident: Incident) -> str:
 
 
 def _own_evidence(incident: Incident) -> str:
+    if incident.is_maintenance:
+        return "each GPU answers that has no job, and no fault of its own"
     if incident.gpu is None:
         return "its link has stayed up" if incident.ports else "every GPU answers"
     if incident.gpu.amd:

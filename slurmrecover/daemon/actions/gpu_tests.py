@@ -85,7 +85,7 @@ class GpuTests:
                 self._dispatch(Tested())
                 await self._judge()
         except (SlurmRecoverError, WithheldError) as error:
-            code = "alert.test-broken" if isinstance(error, ToolError) else "node.not-tested"
+            code = "alert.test-broken" if isinstance(error, ToolError) else "health.not-tested"
             self._dispatch(Note(code, f"The node is not tested, as {str(error).rstrip('.')}."))
         finally:
             self.is_running = False
@@ -104,7 +104,7 @@ class GpuTests:
         if not failure:
             more = "the site's own check" if context.config.repair.check else diagnostic or "no GPU test is set"
             joint = ", and " if context.config.repair.check else "; "
-            self._dispatch(Note("node.test-passed", f"The node has passed the checklist{joint}{more}."))
+            self._dispatch(Note("health.test-passed", f"The node has passed the checklist{joint}{more}."))
             return
         state = context.state()
         fault = site_faults.fault("GPU test", "", Remedy.DRAIN, failure, False, now(), state.epoch + now())

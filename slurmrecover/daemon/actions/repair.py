@@ -305,8 +305,9 @@ class RepairActions:
             async with self.guarded(None, self._context.config.repair.check_timeout, incident.is_maintenance):
                 if (obstacle := await self._obstacle(incident, None)) is None:
                     gpus = escalation.touched(self._context.state(), incident)
-                    if gpus or not (incident.is_maintenance and self._context.state().gpus):
-                        await self._host.run_check(gpus)
+                    if incident.is_maintenance and self._context.state().gpus and not gpus:
+                        return Result(Outcome.SKIPPED)
+                    await self._host.run_check(gpus)
                     return Result(Outcome.DONE)
             if obstacle.outcome is Outcome.FOREIGN:
                 return obstacle

@@ -53,7 +53,7 @@ async def release(request: wire.Release, executor: Executor) -> None:
         except WithheldError as reason:
             raise SlurmRecoverError(f"It stays evacuated, as {reason}; run this again once that has changed.") from None
     executor.dispatch(
-        Released(node.ours, node.reason if node.is_evacuated else "", request.was_held, request.is_one_of_many)
+        Released(node.ours, node if node.is_evacuated else None, request.was_held, request.is_one_of_many)
     )
 
 

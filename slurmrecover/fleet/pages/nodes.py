@@ -67,7 +67,7 @@ def page(selection: Selection, name: str) -> Page:
         Figure("score", "Health score", node.score, "number", "0 is best", node.is_wary),
         Figure("faults", "Faults", len(failures)),
         Figure("jobs", "Jobs broken", sum(each.occasion in records.BROKEN for each in jobs)),
-        Figure("seconds_out", "Out of service", out or None, "seconds", "in this range"),
+        Figure("seconds_out", "Out of service", out or None, "seconds", "for its faults, in this range"),
         Figure(
             "report_age",
             "Last report",

@@ -82,7 +82,7 @@ def out_of_service(selection: Selection, news: records.News) -> Table:
         for name, (since, *told) in rows.items()
     ]
     columns = [NODE, ZONE, Column("seconds", "Out for", "seconds"), repairs.STAGE, repairs.WHY, Column("by", "By")]
-    cells.sort(key=lambda row: row[2] or 0.0)
+    cells.sort(key=lambda row: (row[3] != repairs.PERSON, row[2] or 0.0))
     none = "None of the nodes that fit the filter is out." if selection.of_nodes else "No node is out."
     return Table("out", "Out of service", [*columns, repairs.NEXT], cells, none)
 
@@ -99,10 +99,11 @@ def _runs(selection: Selection, news: records.News) -> Table:
         result, seconds = results.as_of(each, selection.now)
         if result in (results.WAITING, results.HELD):
             what = (each.job, each.name, selection.nodes[each.node].name, result, each.at)
-            rows[each.job] = (*what, records.user_of(each), seconds, records.lost_gpu_hours(each, selection.now))
+            lost = None if each.occasion in records.PLANNED else records.lost_gpu_hours(each, selection.now)
+            rows[each.job] = (*what, records.user_of(each), seconds, lost)
         elif each.job in rows:
             rows[each.job] = (*rows[each.job][:5], records.user_of(each), None, None)
-    columns = [JOB, Column("name", "Name"), NODE, Column("phase", "Phase", "state"), AT._replace(title="Hit (UTC)")]
+    columns = [JOB, Column("name", "Name"), NODE, Column("phase", "Phase", "state"), AT._replace(title="Since (UTC)")]
     columns += [USER, Column("seconds", "Lost so far", "seconds"), impact.LOST]
     return Table("recoveries", "Recoveries under way", columns, sorted(rows.values(), key=lambda row: row[4]))
 

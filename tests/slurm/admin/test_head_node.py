@@ -162,6 +162,7 @@ def test_a_fault_during_maintenance_neither_ends_it_nor_is_released_with_it(make
     cluster.wait_until_settled()
 
     assert (cluster.drain_reason(), cluster.resets()) == ("evacuated: fans", [1, 0, 0, 0])
+    assert out(cluster)["n1"]["needs_person"] and "it is slow" in out(cluster)["n1"]["reason"]
     for _ in range(2):  # as for a straggler among the others
         assert "it is slow" in head(cluster, "release", "n[1-2]").stderr
     assert cluster.drain_reason().startswith("slurmrecover: Site check on GPU 1")
@@ -184,6 +185,22 @@ def test_a_heterogeneous_job_has_a_keeper_for_each_part_and_is_not_moved_by_one_
 
     assert [len(list(cluster.folder.glob(f"nodes/{node}/run/keepers/*.sock"))) for node in ("n1", "n2")] == [1, 1]
     assert "not a job of yours" not in cluster.read("het.out")
+
+
+@pytest.mark.slow
+def test_an_evacuation_during_a_release_stands(make_cluster):
+    check = "/run/sandbox/bin/ssh n1 'touch /run/sandbox/began; until [ -e /run/sandbox/go ]; do sleep 0.1; done'"
+    cluster = make_cluster(nodes=2, repair={"check": check})
+    succeeds(cluster, "evacuate", "n1", "--reason", "fans")
+    cluster.run("sh", "-c", "slurmrecover release n1 > released 2>&1 &", node="n2")
+    wait_for((cluster.folder / "began").exists)
+    time.sleep(1)  # Slurm dates a reason in whole seconds
+
+    succeeds(cluster, "evacuate", "n1", "--reason", "fans")
+    (cluster.folder / "go").touch()
+
+    wait_for(lambda: "Error: n1: It stays out" in cluster.read("released"))
+    assert cluster.drain_reason() == "evacuated: fans"
 
 
 @pytest.mark.slow
@@ -215,6 +232,8 @@ def test_each_way_for_a_node_to_be_out_is_listed(make_cluster):
         names[1]: ("drained", "no power"),
         names[2]: ("reserved", "the reservation cables"),
     }
+    refused = head(cluster, "release", "n1")
+    assert refused.returncode == 1 and "stays out for another's reason (new kernel)" in refused.stderr
 
 
 def test_a_failing_site_check_moves_a_job_and_its_passing_returns_the_node(make_cluster):
@@ -280,7 +299,7 @@ def test_the_gpu_test_runs_on_demand_and_by_schedule_and_a_bare_resume_raises_an
 
     for node in ("n1", "n3"):
         cluster.reconfigure(node, repair=CHECK | {"check_interval": 1})
-    cluster.wait_for_event("node.test-passed", times=3)
+    cluster.wait_for_event("health.test-passed", times=3)
     assert not cluster.read("checked-n3")
 
 
