@@ -41,7 +41,8 @@ def request(
     except (OSError, http.client.HTTPException) as error:
         cause = error.reason if isinstance(error, urllib.error.URLError) else error
         if isinstance(cause, ssl.SSLCertVerificationError):
-            raise SlurmRecoverError(f"its certificate is not trusted ({cause.verify_message.rstrip('.')}).") from None
+            why, fix = cause.verify_message.rstrip("."), "; for a collector's own, give fleet.ca_file or --ca-file"
+            raise SlurmRecoverError(f"its certificate is not trusted ({why}){fix * (not by_proxy)}.") from None
         raise SlurmRecoverError(f"{getattr(cause, 'strerror', None) or type(cause).__name__}.") from None
 
 

@@ -82,8 +82,11 @@ class Evacuation:
                 texts = [*filter(None, earlier.removeprefix(EVACUATED_PREFIX).strip().split(_AND)), self.reason]
                 by_reason.setdefault(f"{EVACUATED_PREFIX} {_AND.join(dict.fromkeys(texts))}", []).append(node)
         for reason, nodes in by_reason.items():
-            if not self.is_dry:
-                await self.slurm.drain(compress(nodes), reason)
+            # Slurm ignores a reason that a node has already, but a release under way must see a new drain.
+            repeated = [node for node in nodes if groups[node].reason == reason]
+            for names, text in ((repeated, f"{reason}."), (nodes, reason)):
+                if names and not self.is_dry:
+                    await self.slurm.drain(compress(names), text)
             self.say(f"{'Would drain' if self.is_dry else 'Drained'} {compress(nodes)} ({printable(reason)}).")
         for node, reason in others.items():
             if not self.is_dry:

@@ -231,10 +231,10 @@ def _tracked(state: NodeState, local_job: LocalJob) -> Job:
 def _hit(state: NodeState, incident: Incident, fault: Fault, local_job: LocalJob, now: float) -> Iterator[Action]:
     record, gpus = local_job.record, _gpus(state, local_job)
     job = _tracked(state, local_job)
-    if job.hit:
-        yield from recovery.hasten(state, job, now)
-        return
     cause = incident.cause if incident.cause.diagnosis.is_urgent and reaches(state, incident.cause, gpus) else fault
+    if job.hit:
+        yield from recovery.hasten(state, job, incident, cause, now)
+        return
     if job.suspect_since is None and any(
         each.diagnosis.taints and reaches(state, each, gpus) for each in incident.faults
     ):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 UNKNOWN_GPU = "unknown"  # for a line that gives no address
 DRILL, HANG, FAILURE, TIME_LIMIT = "drill", "hang", "failure", "time-limit"
 DEAD_NODE, RETURNED_HOST, LAUNCHER, UNCLEAN_BOOT = "dead-node", "returned-host", "launcher", "unclean-boot"
+ADOPTED = "node"  # a drain of ours whose record is lost
 SITE, EVACUATION, MAINTENANCE = "site", "evacuation", "maintenance"  # a check's finding; a job's move; a node's return
 
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from slurmrecover.core.model.anomalies import Slowdown
 from slurmrecover.core.model.faults import (
+    ADOPTED,
     MAINTENANCE,
     RETURNED_HOST,
     UNCLEAN_BOOT,
@@ -224,7 +225,7 @@ class Incident(Struct):
     @property
     def is_a_failure(self) -> bool:
         """One that counts in a node's history and a fleet's."""
-        is_routine = (self.can_wait and self.needs_repair) or self.is_maintenance
+        is_routine = (self.can_wait and self.needs_repair) or self.subject in (MAINTENANCE, ADOPTED)
         return any(fault.diagnosis.is_urgent for fault in self.faults) and not (self.cause.is_synthetic or is_routine)
 
     @property

@@ -128,9 +128,12 @@ def _save_request(policy: Policy, options: Options, job: Job, reason: Reason, li
     return SaveRequest(min(grace, policy.max_grace), *how, is_optional)
 
 
-def hasten(state: NodeState, job: Job, now: float) -> Iterator[Action]:
+def hasten(state: NodeState, job: Job, incident: Incident, cause: Fault, now: float) -> Iterator[Action]:
     """A fault has hit a job that was only being asked to move."""
     for each in state.recoveries_of(job.id):
+        if each.reason is Reason.EVACUATED and not each.has_requeued:
+            each.incident, each.cause, each.codes = incident.id, cause, incident.codes
+            each.place, each.reason = cause.place(state.gpus), Reason.HIT
         if each.save.is_optional and not each.in_place:
             each.save = replace(each.save, is_optional=False, grace=0.0)
             yield from fire(state, each, Trigger.HIT, now)

@@ -6,7 +6,7 @@ from enum import Enum
 from msgspec.structs import replace
 
 from slurmrecover.core.model.actions import Action, AwaitRelease, Note, Outcome, RepairAction, Result
-from slurmrecover.core.model.faults import MAINTENANCE, Diagnosis, Fault, Remedy, Rung, Scope
+from slurmrecover.core.model.faults import ADOPTED, MAINTENANCE, Diagnosis, Fault, Remedy, Rung, Scope
 from slurmrecover.core.model.readings import describe_offlining, lasting_flaw
 from slurmrecover.core.model.slurm import EVACUATED_PREFIX, NodeRecord
 from slurmrecover.core.model.state import Incident, NodeState
@@ -149,7 +149,7 @@ def release(state: NodeState, incident: Incident, is_drained: bool, now: float) 
 
 def adopt_drain(state: NodeState, now: float) -> Iterator[Action]:
     """For a drain with our prefix that the journal does not know, as after the journal was damaged."""
-    yield from _adopt(state, Fault("node", "earlier-drain", _LOST_RECORD, at=now, wall=state.epoch + now), now)
+    yield from _adopt(state, Fault(ADOPTED, "earlier-drain", _LOST_RECORD, at=now, wall=state.epoch + now), now)
 
 
 def end_maintenance(state: NodeState, node: NodeRecord, now: float) -> Iterator[Action]:

@@ -204,6 +204,21 @@ def test_an_evacuation_during_a_release_stands(make_cluster):
 
 
 @pytest.mark.slow
+def test_a_fault_that_hits_a_job_during_its_evacuation_goes_on_its_record(make_cluster):
+    cluster = make_cluster(nodes=2)
+    job = start_saving(cluster)
+    (cluster.folder / "stall").touch()
+    cluster.wait_for_output(job, "stalling")
+    cluster.run("sh", "-c", "slurmrecover evacuate n1 --reason fans >/dev/null 2>&1 &", node="n2")
+    cluster.wait_for_event("job.told")
+
+    cluster.break_gpu("contained-ecc")
+
+    cluster.wait_for_event("job.restarted")
+    assert "the hardware or its driver" in succeeds(cluster, "explain", job)
+
+
+@pytest.mark.slow
 def test_an_evacuation_outlasts_a_power_cut_and_is_released_at_once_after_it(make_cluster):
     cluster = make_cluster(nodes=2, stateless=True)
     succeeds(cluster, "evacuate", "n1", "--reason", "fans")
