@@ -114,7 +114,8 @@ def on_release(state: NodeState, event: Released, now: float) -> Iterator[Action
     if event.is_drained and not state.open_repairs():
         yield from repair.adopt_drain(state, now)
     for incident in state.open_repairs():
-        if not (repair.is_active(incident) or (incident.outlasted_maintenance and event.is_one_of_many)):
+        needs_naming = incident.outlasted_maintenance or incident.remedy is Remedy.REPLACE
+        if not (repair.is_active(incident) or (needs_naming and event.is_one_of_many)):
             yield from repair.release(state, incident, event.is_drained, now)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 from msgspec.structs import replace
-from node import GPUS, HEALTHY, Node
+from node import GPUS, HEALTHY, RULES, Node
 
 from slurmrecover.core.model.actions import Note, OfflinePages, Outcome, Result
 from slurmrecover.core.model.events import Finished, JobEnded, JobSeen, Released
@@ -270,3 +270,15 @@ def test_a_withheld_repair_does_not_become_one_that_can_wait_when_a_later_job_le
 
     [incident] = node.state.open_repairs()
     assert (incident.cause.code, incident.can_wait) == (48, False)
+
+
+@pytest.mark.parametrize("is_one_of_many", [True, False])
+def test_a_part_that_must_be_replaced_is_released_only_by_its_nodes_own_name(is_one_of_many):
+    node = Node()
+    node.see(RULES.named("spare-rows-out", GPUS[1].pci))
+    node.run()
+
+    node.feed(Released(True, is_one_of_many=is_one_of_many))
+    node.run()
+
+    assert node.said("node.resumed") != is_one_of_many

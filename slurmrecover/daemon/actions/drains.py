@@ -44,7 +44,7 @@ class Drains:
 
     async def drain(self, incident: Incident) -> Result:
         try:
-            self._context.gate.check("drain")
+            self._context.gate.check("drain", is_asked=incident.is_maintenance)
             while (result := await self._try_drain(incident)) is None:
                 pass
         except WithheldError:
@@ -79,7 +79,7 @@ class Drains:
     async def _try_drain(self, incident: Incident) -> Result | None:
         gate, state = self._context.gate, self._context.state()
         async with self._turn:
-            await gate.require("drain")
+            await gate.require("drain", is_asked=incident.is_maintenance)
             # A node that is out already needs no place, which is worth a look only if it may be.
             if (
                 state.has_drained
@@ -88,7 +88,7 @@ class Drains:
                 or self._context.config.actions.partitions
             ):
                 node = await self.look()
-                gate.check("drain", node.partitions)
+                gate.check("drain", node.partitions, incident.is_maintenance)
                 if node.out_of_service:
                     return await self._set_reason(incident, has_place=False)
             async with self._budget.place(incident.is_early, is_crowded=incident.over_budget) as has_place:

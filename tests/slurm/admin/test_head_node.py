@@ -120,7 +120,10 @@ def test_an_evacuation_leaves_other_drains_and_the_jobs_that_cannot_save(make_cl
 
     assert done.returncode == 1 and re.fullmatch(r"Error: n3: ssh has failed .*No route to host.*\n", done.stderr)
     assert list(out(cluster)) == ["n3"]
-    assert [len(cluster.read(f"checked-{node}").split(",")) for node in ("n1", "n2")] == [2, 4]
+    (cluster.folder / "bad-n2").write_text("a fan is missing")
+    succeeds(cluster, "evacuate", "n2", "--reason", "fans")
+    assert head(cluster, "release", "n2").returncode == 1 and "a fan is missing" in cluster.drain_reason("n2")
+    assert [cluster.read(f"checked-{node}").count("GPU-") for node in ("n1", "n2")] == [2, 4 + 4]
     assert {cluster.field(job, "RestartCnt") for job in (plain, fixed)} == {"0"}
     cluster.assert_nothing_left_behind()
 
