@@ -130,7 +130,13 @@ def test_a_seed_always_tells_the_same_story():
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(("rule", "file", "right", "wrong"), PLANTED_BUGS.values(), ids=PLANTED_BUGS)
+@pytest.mark.parametrize(
+    ("rule", "file", "right", "wrong"),
+    [
+        pytest.param(*bug, id=name, marks=() if bug[0] in ("foreign drain", "reset") else pytest.mark.slow)
+        for name, bug in PLANTED_BUGS.items()
+    ],
+)
 def test_a_bug_planted_in_the_core_is_caught(tmp_path, rule, file, right, wrong):
     caches = shutil.ignore_patterns("__pycache__")  # where other tests' processes rename files meanwhile
     core = shutil.copytree(Path(slurmrecover.__file__).parent, tmp_path / "slurmrecover", ignore=caches) / "core"

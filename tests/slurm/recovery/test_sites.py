@@ -70,6 +70,7 @@ def test_a_job_that_has_run_nothing_on_the_node_yet_is_found(make_cluster):
     cluster.wait_for_event("job.restarted", "n2", saying="n[1,3]")
 
 
+@pytest.mark.slow
 def test_six_faulty_nodes_of_one_job_share_their_counts_of_the_drains(make_cluster):
     cluster = make_cluster(nodes=6, **LARGE)
     job, nodes = cluster.start(nodes=6, gpus=4), cluster.plan.node_names
@@ -84,6 +85,7 @@ def test_six_faulty_nodes_of_one_job_share_their_counts_of_the_drains(make_clust
     assert [sum(cluster.resets(node)) for node in nodes] == [1] * 6 and cluster.field(job, "RestartCnt") == "1"
 
 
+@pytest.mark.slow
 def test_a_slow_controller_is_waited_for_and_no_follower_takes_over(make_cluster):
     cluster = make_cluster(nodes=4, controller_stall=0.7, jobs={"takeover": 2})
     job = cluster.start(nodes=2)
@@ -246,6 +248,7 @@ def test_a_requeue_does_not_empty_the_files_of_srun(make_cluster):
 
 
 @pytest.mark.needs_root
+@pytest.mark.slow
 def test_explain_works_from_accounting_alone_and_a_json_comment_stays_json(make_cluster):
     cluster = make_cluster(nodes=3, slurm_release=NEWEST, accounting=True, slurm_conf=["MinJobAge=2"])
     job = cluster.start()
@@ -364,6 +367,7 @@ def test_a_reboot_that_waits_for_a_job_without_a_gpu_or_a_step_here_lists_nothin
     cluster.wait_for_event("node.resumed", "n2")
 
 
+@pytest.mark.slow
 def test_a_job_that_ends_well_after_a_lost_port_is_not_rerun_for_a_step_that_failed_before(make_cluster):
     cluster = make_cluster(nodes=2, network={"flap": 0.1})
     job = cluster.submit("srun false; echo up; srun sh -c 'until [ -e go ]; do sleep 0.1; done'", "--nodes=2")

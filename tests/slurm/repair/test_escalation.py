@@ -221,7 +221,7 @@ def test_holders_are_restored_after_a_reset_a_reload_and_a_refusal(make_cluster)
     assert (cluster.resets(), holders(cluster)) == ([1, 1, 0, 0], ALL_HELD)
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_a_holder_that_must_never_be_stopped_is_named_and_the_reset_follows_a_change_of_mind(make_cluster):
     cluster = make_cluster(nodes=1, holders=HOLDERS)
     kept = {

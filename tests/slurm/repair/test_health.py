@@ -112,7 +112,7 @@ def test_a_storm_moves_the_job_and_the_reset_returns_the_node(make_cluster):
     cluster.assert_nothing_left_behind()
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_without_a_replacement_the_job_runs_on_and_snapshots_more_often(make_cluster):
     cluster = make_cluster(nodes=2, **QUICK)
     job = start_ailing(cluster, every=40)

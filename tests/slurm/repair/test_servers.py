@@ -75,6 +75,7 @@ def test_a_reload_restarts_every_service_and_a_hung_gpu_is_reset_although_it_hid
 
 
 @extended
+@pytest.mark.slow
 def test_a_fabric_service_that_blocks_the_reset_is_stopped_only_once_all_jobs_have_ended(make_cluster):
     cluster = make_cluster(nodes=1, server="gb200", holders=("fabric",), actions={"reload": True, "reboot": True})
     neighbour = cluster.start()

@@ -32,7 +32,7 @@ def test_a_later_step_restores_from_the_keepers_memory(make_cluster):
     assert usable_steps(cluster)[:2] == [3, 2]
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_a_job_that_ends_without_an_epilog_is_flushed_and_loses_its_keeper(make_cluster):
     cluster = make_cluster(nodes=1)
     job = large_job(cluster)
@@ -129,7 +129,7 @@ def test_a_keeper_that_is_killed_is_replaced(make_cluster, with_daemon):
     assert int(cluster.wait_for_output(job, r"resumed after step (\d+)")[1]) > replaced_at
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_a_rank_whose_daemon_is_down_at_the_start_is_named_and_then_protected(make_cluster):
     cluster = make_cluster(nodes=3)
     cluster.stop_daemon("n2")

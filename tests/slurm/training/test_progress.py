@@ -38,7 +38,8 @@ def explanation(cluster, job, node="n3"):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("faults", [1, pytest.param(5, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("faults", [1, 5])
+@pytest.mark.slow
 def test_one_spare_serves_for_fault_after_fault(make_cluster, faults):
     cluster = make_cluster(repair={"probation": 0})
     job = submit(cluster)
