@@ -47,7 +47,6 @@ def weights(cluster, job):
         pytest.param(TORCHRUN, id="torchrun", marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.slow
 def test_five_faults_in_a_row_end_bit_identical_though_one_finds_the_standby_warming(make_cluster, program):
     cluster = make_cluster(repair={"probation": 0}, budgets={"resets": 100})
     job = submit(cluster, f"--export=PYTHONPATH,PATH --label {program}")
