@@ -9,13 +9,13 @@ import click
 from slurmrecover.admin.cluster.daemons import Daemon, Daemons
 from slurmrecover.config import loader
 from slurmrecover.errors import SlurmRecoverError
+from slurmrecover.protocol import daemon as wire
 from slurmrecover.slurm import hostlist
 from slurmrecover.slurm.commands import SlurmCommands
 from slurmrecover.system import event_loop
 from slurmrecover.system.text import printable, readable
 
 MAX_NODES = 65_536  # as in Slurm
-_MAX_REASON = 200
 _RANGES = r"\[[0-9]{1,10}(?:-[0-9]{1,10})?(?:,[0-9]{1,10}(?:-[0-9]{1,10})?)*\]"
 _ENTRY = rf"\w(?:[\w.-]|{_RANGES})*"  # no dash comes first, which ssh would take for an option
 _Result = TypeVar("_Result")
@@ -39,9 +39,9 @@ def parse(_context: click.Context, _parameter: click.Parameter, words: Sequence[
 
 def parse_reason(_context: click.Context, _parameter: click.Parameter, text: str | None) -> str:
     """One line. Slurm drops a quote at a reason's end."""
-    reason = " ".join(printable(readable(text or ""), _MAX_REASON + 1).replace('"', "'").split())
-    if text is not None and not 0 < len(reason) <= _MAX_REASON:
-        raise click.BadParameter(f"write it in 1 to {_MAX_REASON} characters.")
+    reason = " ".join(printable(readable(text or ""), wire.MAX_REASON + 1).replace('"', "'").split())
+    if text is not None and not 0 < len(reason) <= wire.MAX_REASON:
+        raise click.BadParameter(f"write it in 1 to {wire.MAX_REASON} characters.")
     return reason
 
 

@@ -75,10 +75,9 @@ def _after_reboot(state: NodeState, now: float) -> Iterator[Action]:
 def after_unclean_boot(state: NodeState, jobs: list[int], now: float) -> Iterator[Action]:
     """It is verified without a drain, since a power cut brings all nodes back at once. An open repair does that too."""
     if (incident := next(iter(state.open_repairs()), None)) is None:
-        state.incident_count += 1
         fault = Fault(UNCLEAN_BOOT, "Unclean boot", _WENT_DOWN, at=now, wall=state.epoch + now)
-        incident = Incident(state.incident_count, fault.subject, None, (fault,), now, rung=Rung.REBOOT, by_hand=True)
-        state.incidents[incident.subject], incident.reset_at = incident, 0.0
+        incident = state.incidents[fault.subject] = state.new_incident(fault)
+        incident.rung, incident.by_hand, incident.reset_at = Rung.REBOOT, True, 0.0
     under = f", under job{'s' * bool(jobs[1:])} {some([*map(str, jobs)])}" if jobs else ""
     yield Note("alert.unclean-boot", f"The node went down without a shutdown{under}.", incident.id)
     yield from repair.fire(state, incident, Trigger.WENT_DOWN, now)

@@ -28,6 +28,7 @@ RELAY_GREETING = b"slurmrecover relay 1\n"  # over ssh, a login script may print
 CHECK_NAME = r"^\w[\w .-]{0,39}\Z"
 MAX_EVENTS = 10_000
 MAX_SAMPLES = 100
+MAX_REASON = 200
 COUNTER = struct.Struct("q")  # the step that a rank has begun last, or -1 after its loop
 Number = Annotated[int, Meta(ge=0, lt=2**62)]
 

@@ -231,14 +231,14 @@ class SlurmCommands:
         """Those that hold resources there, COMPLETING ones too. Lists all nodes and all jobs."""
         return [job for job in await self._jobs(f"--nodelist={node}") if job.holds_nodes]
 
-    async def ends_of_jobs_on(self, nodes: Iterable[str]) -> list[tuple[JobRecord, str, float | None]]:
-        """As `jobs_on`, each with its user's name and the end of its time limit."""
+    async def ends_of_jobs_on(self, nodes: Iterable[str]) -> list[tuple[JobRecord, float | None]]:
+        """As `jobs_on`, each with the end of its time limit."""
         table = parsing.Table((*parsing.JOB_FIELDS, "EndTime"))
         done = await self._run(
             "squeue", "--noheader", "--all", "--local", table.option, f"--nodelist={compress(nodes)}"
         )
-        found = ((parsing.job_record(row), row["UserName"], row["EndTime"]) for row in table.rows(done.output))
-        return [(job, user, float(end) if end.isdigit() else None) for job, user, end in found if job.holds_nodes]
+        found = ((parsing.job_record(row), row["EndTime"]) for row in table.rows(done.output))
+        return [(job, float(end) if end.isdigit() else None) for job, end in found if job.holds_nodes]
 
     async def placement(self, job: JobRecord, node: str) -> tuple[tuple[str, ...], frozenset[int]] | None:
         """All of the job's nodes, and its GPUs on this one. Lists all nodes."""

@@ -67,7 +67,7 @@ class Evacuation:
             drained, others = await self._take_out(await known_groups(self.slurm, self.nodes))
         except SlurmError as error:
             raise SlurmError(f"{error} An evacuation needs root or a Slurm admin, and the controller.") from None
-        found = {job.whole: (job, user, end) for job, user, end in await self.slurm.ends_of_jobs_on(self.nodes)}
+        found = {job.whole: (job, end) for job, end in await self.slurm.ends_of_jobs_on(self.nodes)}
         moves = await asyncio.gather(*(self._move(*each) for each in found.values()))
         return Evacuated(drained, others, moves, await self._busy(waits) if found else [])
 
@@ -94,10 +94,10 @@ class Evacuation:
             self.say(f"{node} is out already ({reason}). That reason stays, and a reservation keeps jobs off it too.")
         return [node for node in groups if node not in others], others
 
-    async def _move(self, job: JobRecord, user: str, end: float | None) -> JobMove:
+    async def _move(self, job: JobRecord, end: float | None) -> JobMove:
         own = expand(job.node_list)
         here = [node for node in own if node in self._wanted] or [self.nodes[0]]
-        move = JobMove(job.whole, user, printable(job.name, 80), compress(here), "stays", ends=end)
+        move = JobMove(job.whole, job.user, printable(job.name, 80), compress(here), "stays", ends=end)
         reply = await self._ask_any([here[0], *own], job, here[0]) if job.running else wire.EvacuateReply("ending")
         if isinstance(reply, SlurmRecoverError):
             move = await self._look(job, replace(move, outcome="unreached", why=str(reply).rstrip(".")))
@@ -153,7 +153,7 @@ class Evacuation:
     async def _busy(self, waits: bool) -> list[str]:
         pause, known = 1.0, list[str]()
         while True:
-            jobs = [job for job, _, _ in await self.slurm.ends_of_jobs_on(self.nodes)]
+            jobs = [job for job, _ in await self.slurm.ends_of_jobs_on(self.nodes)]
             used = {node for job in jobs for node in expand(job.node_list)}
             if not (busy := [node for node in self.nodes if node in used]) or not waits or self.is_dry:
                 return busy

@@ -177,10 +177,8 @@ def _open(state: NodeState, fault: Fault, earlier: Incident | None) -> Incident:
         over = [each for each in state.incidents.values() if each.phase is Phase.CLOSED and not each.surveying]
         for each in sorted(over, key=lambda each: each.last_at)[: _MAX_INCIDENTS // 2]:
             del state.incidents[each.subject]
-    state.incident_count += 1
-    gpu = next((gpu for gpu in state.gpus if gpu.pci == fault.gpu), None)
-    incident = state.incidents[fault.subject] = Incident(state.incident_count, fault.subject, gpu, (fault,), fault.at)
-    incident.uuid, incident.was_degraded = gpu.uuid if gpu else "", state.is_degraded
+    incident = state.incidents[fault.subject] = state.new_incident(fault)
+    incident.was_degraded = state.is_degraded
     incident.drain_marks = earlier.drain_marks if earlier else ()
     if earlier is not None and earlier.phase is not Phase.CLOSED:
         # What the part was waiting for, it still needs.

@@ -31,8 +31,7 @@ def of_job(state: NodeState, kind: str, name: str, explanation: str, job: Job, n
     """Only for its number. The job is known, and nothing is repaired."""
     diagnosis = Diagnosis(explanation, scope=Scope.NODE, remedy=Remedy.RESTART_APP, restart=Restart.NONE)
     fault = Fault(kind, name, diagnosis, part=part, job=job.id, at=now, wall=state.epoch + now)
-    state.incident_count += 1
-    return Incident(state.incident_count, fault.subject, None, (fault,), now)
+    return state.new_incident(fault)
 
 
 def spend(incident: Incident) -> None:

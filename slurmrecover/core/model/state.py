@@ -522,6 +522,12 @@ class NodeState(Struct):
             recoveries={key: replace(recovery) for key, recovery in self.recoveries.items()},
         )
 
+    def new_incident(self, fault: Fault) -> Incident:
+        """It has the next number, and is not yet among `incidents`."""
+        self.incident_count += 1
+        gpu = next((gpu for gpu in self.gpus if gpu.pci == fault.gpu), None)
+        return Incident(self.incident_count, fault.subject, gpu, (fault,), fault.at, uuid=gpu.uuid if gpu else "")
+
     def incident_by_id(self, number: int) -> Incident | None:
         return next((incident for incident in self.incidents.values() if incident.id == number), None)
 

@@ -24,6 +24,11 @@ def refusal(policy: Policy, record: JobRecord, job: Job | None = None) -> str | 
     return None
 
 
+def can_save(job: Job, record: JobRecord) -> bool:
+    """It polls this node's daemon, or has asked for a signal."""
+    return bool(job.pollers or parse_options(record.comment).signal)
+
+
 def restart_limit(policy: Policy, options: Options, watched: bool) -> int:
     if options.restarts is not None:
         return min(options.restarts, max(policy.most_restarts, policy.restarts))

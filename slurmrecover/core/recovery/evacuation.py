@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from slurmrecover.core.incidents import synthetic_faults
 from slurmrecover.core.model.actions import Action, AwaitSave, Note, Outcome, Result
 from slurmrecover.core.model.faults import EVACUATION
-from slurmrecover.core.model.options import parse_options
 from slurmrecover.core.model.slurm import JobRecord
 from slurmrecover.core.model.state import Evacuation, Job, NodeState, RestartReason
+from slurmrecover.core.recovery import eligibility
 from slurmrecover.core.recovery import machine as recovery
 
 
 def can_save(job: Job, record: JobRecord) -> bool:
     """On a word from this node."""
-    return not job.is_idle and bool(job.pollers or parse_options(record.comment).signal)
+    return not job.is_idle and eligibility.can_save(job, record)
 
 
 def on_request(job: Job, evacuation: Evacuation) -> Iterator[Action]:

@@ -7,7 +7,6 @@ from slurmrecover.core.model.actions import Action, CheckAtProlog, Note, Outcome
 from slurmrecover.core.model.events import Scored, Subsided
 from slurmrecover.core.model.faults import SITE
 from slurmrecover.core.model.job_history import entry_for
-from slurmrecover.core.model.options import parse_options
 from slurmrecover.core.model.slurm import JobRecord
 from slurmrecover.core.model.state import Incident, Job, NodeState, RepairPhase, RestartReason
 from slurmrecover.core.recovery import eligibility
@@ -73,7 +72,7 @@ def can_move(state: NodeState, job: Job, record: JobRecord) -> Result | bool:
     refusal = eligibility.refusal(state.policy, record)
     if refusal and not job.launcher_state and job.pollers:
         return Result(Outcome.BLOCKED, refusal)
-    return bool(job.pollers or parse_options(record.comment).signal) and (job.has_spare or not refusal)
+    return eligibility.can_save(job, record) and (job.has_spare or not refusal)
 
 
 def on_room(state: NodeState, job: Job, result: Result, now: float) -> Iterator[Action]:

@@ -59,9 +59,8 @@ def seconds_until_save(policy: Policy, record: JobRecord, limits: RunLimits) -> 
 
 def can_be_asked_to_save(job: Job, record: JobRecord) -> bool:
     """From this node. Any other job runs up to its limit, and is requeued from its epilog."""
-    options = parse_options(record.comment)
     leads = job.has_rank_0 and not job.is_idle if job.launcher_state else job.is_first_node
-    return leads and not (job.hit or job.ending) and bool(options.signal or job.pollers)
+    return leads and not (job.hit or job.ending) and eligibility.can_save(job, record)
 
 
 def on_time_limit(state: NodeState, job: Job, result: Result, now: float) -> Iterator[Action]:

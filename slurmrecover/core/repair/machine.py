@@ -163,9 +163,8 @@ def end_maintenance(state: NodeState, node: NodeRecord, now: float) -> Iterator[
 
 
 def _adopt(state: NodeState, fault: Fault, now: float) -> Iterator[Action]:
-    state.incident_count += 1
-    incident = Incident(state.incident_count, fault.subject, None, (fault,), now, drained_at=now)
-    state.incidents[incident.subject] = incident
+    incident = state.incidents[fault.subject] = state.new_incident(fault)
+    incident.drained_at = now
     escalation.plan(state, incident)
     yield from fire(state, incident, Trigger.ADOPTED, now)
 

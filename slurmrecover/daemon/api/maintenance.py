@@ -20,7 +20,6 @@ from slurmrecover.protocol import daemon as wire
 from slurmrecover.rules.patterns import normal_address
 from slurmrecover.system.text import printable
 
-_MAX_REASON = 200
 _DRAIN_SECONDS = 5.0
 _INDEX = re.compile(r"[0-9]{1,9}")
 _NUMBERS = re.compile(r"[0-9]+")
@@ -38,7 +37,7 @@ async def evacuate(request: wire.Evacuate, executor: Executor, jobs: JobService)
     if obstacle := obstacle_for(executor.context, local_job):
         return wire.EvacuateReply("stays", obstacle)
     if not request.is_dry:
-        executor.dispatch(EvacuationAsked(job.id, Evacuation(request.node, printable(request.reason, _MAX_REASON))))
+        executor.dispatch(EvacuationAsked(job.id, Evacuation(request.node, printable(request.reason, wire.MAX_REASON))))
     if not evacuation.can_save(executor.state.jobs.get(job.id, job), local_job.record):
         return wire.EvacuateReply("cannot-save", "it has shown no way to save; it is moved as soon as it does")
     if local_job.record.state != "RUNNING":
@@ -58,7 +57,7 @@ async def release(request: wire.Release, executor: Executor) -> None:
 
 
 async def take_finding(request: wire.SiteFinding, executor: Executor) -> wire.SiteFindingReply:
-    part, reason = _part(executor.state, request.part), printable(request.reason, _MAX_REASON).rstrip(".")
+    part, reason = _part(executor.state, request.part), printable(request.reason, wire.MAX_REASON).rstrip(".")
     if request.action is Remedy.RESET_GPU and not isinstance(part, Gpu):
         raise SlurmRecoverError(
             f"reset-gpu needs a GPU, and {request.part!r} is none; give its index, UUID or address."
