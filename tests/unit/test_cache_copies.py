@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,13 @@ else:
     threading.Thread(target=relay, daemon=True).start()
 [task.wait() for task in tasks]
 """
+
+
+@pytest.fixture
+def tmp_path():
+    """In memory, since a copy is refused where this machine's own disk is nearly full."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
 
 
 class Nodes:
