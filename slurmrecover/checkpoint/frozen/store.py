@@ -63,7 +63,7 @@ class FrozenStore:
         try:
             # A file that no restored step names may have been written by a GPU that had failed.
             if not (restored and restored.name == name and folder.run_io(files.exists, folder, name)):
-                self._write(name, PendingShard(own, flat, b"{}"))
+                self._write(name, PendingShard(own, flat, [b"{}"]))
             folder.run_io(files.claim, folder, self._attempt, name)
         except FolderError as error:
             warn(f"{folder.path} cannot be written ({error.cause}), so each snapshot holds the frozen parameters too")

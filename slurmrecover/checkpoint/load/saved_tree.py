@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from slurmrecover.checkpoint.sharding.metadata import descendants, kind_of
-from slurmrecover.checkpoint.state import values
-from slurmrecover.checkpoint.state.flatten import SEQUENCES, array_name
+from slurmrecover.checkpoint.state import plain_data
+from slurmrecover.checkpoint.state.flatten import array_name
 from slurmrecover.checkpoint.state.stateful import KINDS
-from slurmrecover.errors import CheckpointError
 
 Keys = tuple[str | int, ...]  # a list's index is a number, and a mapping's key is text
 ARRAYS = ("array", "sharded")
@@ -48,16 +47,7 @@ def holds(saved: Any, *kinds: str) -> bool:
 
 def plain_value(saved: Any) -> Any:
     """Of a leaf that is no array. It raises for one that only the job's own code could make."""
-    kind, content = kind_of(saved)
-    if kind == "plain":
-        return content
-    if kind in SEQUENCES:
-        return SEQUENCES[kind](map(plain_value, content))
-    if kind in _MAPPINGS:
-        return {plain_value(key): plain_value(item) for key, item in content}
-    if kind in values.READERS:
-        return values.READERS[kind](content)
-    raise CheckpointError(f"it holds a value of the kind {kind!r}")
+    return plain_data.value_of(saved, dict.fromkeys(_MAPPINGS, dict))
 
 
 def name_parameters(state: list[Any], parameters: list[list[str | None]]) -> None:

@@ -36,7 +36,7 @@ class Copier:
         self._planner = SavePlanner(Placements(job.ranks, job.settings.replicated))
         self._annotator = Annotator(job, attempt)
         self._stale = StaleCheck()
-        self._tree, self._length = "", 0  # of the last snapshot
+        self._tree, self._length = b"", 0  # of the last snapshot
         owner = ShardOwner(job.ranks.identity, job.settings.compression)
         self._owner = job.ranks.together(
             job.keeper.attach, attempt, owner, [each.descriptor for each in self.slots.pair]

@@ -30,10 +30,10 @@ _Targets = dict[arrays.Backend | None, tuple[list[str], list[Any]]]
 class PendingShard:
     """One snapshot's bytes, while its arrays still lie in the job's own memory."""
 
-    def __init__(self, layout: ShardLayout, flat: FlatState, tree: bytes) -> None:
+    def __init__(self, layout: ShardLayout, flat: FlatState, tree: list[bytes | memoryview]) -> None:
         self.layout, self.flat, self.groups = layout, flat, NcclGroups()
-        self.length = whole_pages(layout.tree_start + len(tree))
-        self.header, self.tree = layout.header(self.length), tree.ljust(self.length - layout.tree_start)
+        self.length = whole_pages(end := layout.tree_start + sum(map(len, tree)))
+        self.header, self.tree = layout.header(self.length), b"".join([*tree, b" " * (self.length - end)])
 
     def sources(self, names: Iterable[str]) -> list[Any]:
         return [arrays.local_part(self.flat.named[name]) for name in names]

@@ -61,17 +61,25 @@ def read_metadata(shard: Shard) -> Metadata:
 
 def read_contents(shard: Shard) -> ShardContents:
     metadata = read_metadata(shard)
-    tree = json.loads(shard.read_range(*shard.locate(STATE_NAME)).tobytes())
+    tree = json.loads(str(shard.read_range(*shard.locate(STATE_NAME)), "utf-8"), object_hook=_compact)
     return ShardContents(metadata, *map(tree.get, ShardContents._fields[1:]))
+
+
+def _compact(node: dict[str, Any]) -> object:
+    """A tuple of plain values is its own node, in a fifth of the memory. A state may hold millions."""
+    items = node.get("tuple")
+    return tuple(items) if type(items) is list and dict not in map(type, items) else node
 
 
 def kind_of(saved: Any) -> tuple[str, Any]:
     """The kind and content of a node of the tree."""
-    return next(iter(saved.items())) if type(saved) is dict else ("plain", saved)
+    if type(saved) is dict:
+        return next(iter(saved.items()))
+    return "tuple" if type(saved) is tuple else "plain", saved
 
 
 def descendants(saved: Any) -> Iterator[tuple[str, Any]]:
-    """The kind and content of all that is no plain value."""
+    """The kind and content of all that is no plain value, nor a tuple of them."""
     if type(saved) is dict:
         yield (found := kind_of(saved))
         yield from descendants(found[1])

@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from slurmrecover.checkpoint.state import arrays, deepspeed, limits
+from slurmrecover.checkpoint.state import arrays, deepspeed, limits, plain_data
 from slurmrecover.checkpoint.state.stateful import as_stateful, is_module, is_optimizer, own_tensors, parameters_of
 from slurmrecover.checkpoint.state.values import PLAIN, children
 from slurmrecover.errors import CheckpointError
@@ -24,10 +24,10 @@ class Fingerprint:
 
     @limits.walking_state()
     def __init__(self, state: dict[Any, Any]) -> None:
-        lines, memories, found = [], Counter[object](), list(walk(state))
-        deepspeed.check_state([value for _, value in found])
+        lines, memories, found = [], Counter[object](), list(walk(state, with_rows=True))
+        deepspeed.check_state([value for _, value in walk(state)])
         for keys, value in found:
-            if isinstance(value, Mapping) and set(value) == {"state", "param_groups"}:
+            if isinstance(value, Mapping) and len(value) == 2 and set(value) == {"state", "param_groups"}:
                 raise CheckpointError(
                     f"{_path_of(keys)} is an optimizer's state_dict(), which a restore would not reach; "
                     "put the optimizer itself into the state."
@@ -46,7 +46,7 @@ class Fingerprint:
 
     def parted(self, state: dict[Any, Any]) -> list[str]:
         """What shared memory with another entry, and has been replaced. Restored in place, it would overwrite that."""
-        now = dict(walk(state)) if self._shared else {}
+        now = dict(walk(state, with_rows=True)) if self._shared else {}
         return [_path_of(keys) for keys, value in self._shared.items() if now.get(keys, value) is not value]
 
     def first_addition(self, state: dict[Any, Any]) -> str | None:
@@ -54,17 +54,21 @@ class Fingerprint:
         return next((path for path, count in _parameter_counts(state).items() if self._counts.get(path) != count), None)
 
 
-def walk(value: Any) -> Iterator[tuple[_Keys, Any]]:
-    """All but plain values, down through the job's own containers. A save refuses what lies deeper than this goes."""
+def walk(value: Any, with_rows: bool = False) -> Iterator[tuple[_Keys, Any]]:
+    """All but plain values, down through the job's own containers. A save refuses what lies deeper than this goes.
+
+    The rows of a table hold no array or object, so they are left out unless they are asked for.
+    """
+    is_plain = plain_data.is_flat if with_rows else plain_data.is_table
     stack: list[tuple[_Keys, Any, tuple[int, ...]]] = [((), value, ())]
     count = 1
     while stack:
         keys, value, above = stack.pop()
         yield keys, value
-        is_leaf = type(value) not in (dict, list, tuple) and (arrays.is_array(value) or as_stateful(value))
+        is_leaf = type(value) not in plain_data.CONTAINERS and (arrays.is_array(value) or as_stateful(value))
         if is_leaf or id(value) in above or len(keys) > limits.MAX_DEPTH:
             continue
-        if type(value) is not list or not PLAIN.issuperset(map(type, value)):
+        if not is_plain(value):
             above = (*above, id(value))
             inner = [((*keys, key), item, above) for key, item in children(value) if type(item) not in PLAIN]
             if (count := count + len(inner)) > limits.MAX_OBJECTS:
@@ -88,6 +92,8 @@ def _path_of(keys: _Keys) -> str:
 
 
 def _describe(value: Any) -> object:
+    if type(value) in (list, tuple):
+        return ""
     if arrays.is_array(value):
         sharding = [str(value.sharding)] if hasattr(value, "sharding") else []  # JAX's
         return value.dtype, tuple(value.shape), *sharding

@@ -5,7 +5,6 @@ snapshot and for every tensor, so the common cases come first.
 """
 
 import collections
-import json
 import pickle
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +13,7 @@ import msgspec
 import numpy as np
 
 from slurmrecover.checkpoint.sharding.metadata import DeclaredEntry
-from slurmrecover.checkpoint.state import arrays, jax_arrays, limits, pytrees, values
+from slurmrecover.checkpoint.state import arrays, jax_arrays, limits, plain_data, pytrees, values
 from slurmrecover.checkpoint.state.fingerprint import Fingerprint
 from slurmrecover.checkpoint.state.sharded import Part, PerRank, Sharded
 from slurmrecover.checkpoint.state.stateful import GlobalGenerators, as_stateful, torch_class
@@ -24,7 +23,6 @@ from slurmrecover.storage.shard_format import OWN_PREFIX, STATE_NAME
 
 _RESERVED = frozenset(("__metadata__", STATE_NAME))
 _MAPPINGS: dict[type, str] = {dict: "dict", collections.OrderedDict: "ordered", collections.Counter: "counter"}
-SEQUENCES = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 REPLACED, PYTREE = "replaced", "pytree"  # in place of a class's name
 
 
@@ -57,7 +55,7 @@ class FlatState:
         notes = {"start": fingerprint.digest, "parted": fingerprint.parted(state), "classes": self._classes}
         tree = {"state": pairs, "random": generators, "hyperparameters": fingerprint.hyperparameters, **notes}
         try:
-            self.tree = json.dumps(tree, check_circular=False)
+            self.tree = plain_data.encode(tree)
         except ValueError:
             raise CheckpointError(
                 "The state holds a whole number with more digits than Python reads; hold it as int.to_bytes()."
@@ -65,8 +63,9 @@ class FlatState:
         if len(self.tree) > limits.MAX_JSON_BYTES:
             raise CheckpointError(limits.TOO_MUCH_JSON)
 
-    def encode_tree(self, baseline: msgspec.Struct) -> bytes:
-        return b'%s, "baseline": %s}' % (self.tree[:-1].encode(), msgspec.json.encode(baseline))
+    def encode_tree(self, baseline: msgspec.Struct) -> list[bytes | memoryview]:
+        """In pieces, since the tree may be too large to copy lightly."""
+        return [memoryview(self.tree)[:-1], b',"baseline":%s}' % msgspec.json.encode(baseline)]
 
     def _take_entry(self, key: object, value: Any) -> object:
         tree = self._take(value, str(key))
@@ -79,7 +78,7 @@ class FlatState:
             if not (value.is_quantized or value.is_nested):
                 return self._take_array(value, path, address, value.dtype)
         elif kind in PLAIN:
-            return value
+            return values.write_float(value) if kind is float else value
         if kind in _MAPPINGS or kind is list or kind is tuple:
             return self._take_container(value, path)
         if kind is Sharded:
@@ -130,7 +129,7 @@ class FlatState:
         take = self._take
         self._enter(mapping, path)
         pairs: list[object] = [
-            (key if type(key) in PLAIN else self._take_key(key, path), take(item, f"{path}.{key}"))
+            (key if type(key) in (str, int) else self._take_key(key, path), take(item, f"{path}.{key}"))
             for key, item in mapping.items()
         ]
         self._above.pop()
@@ -138,7 +137,7 @@ class FlatState:
 
     def _take_items(self, items: Any, path: str) -> list[object]:
         self._enter(items, path)
-        if PLAIN.issuperset(map(type, items)):
+        if plain_data.are_nodes(items):
             taken = list(items)
         else:
             taken = [self._take(item, f"{path}.{index}") for index, item in enumerate(items)]
@@ -214,7 +213,7 @@ class FlatState:
             return {"deque": [self._take_items(value, path), value.maxlen]}
         if values.is_named_tuple(type(value)):
             return {"fields": [values.class_name(type(value)), list(enumerate(self._take_items(value, path)))]}
-        for name, sequence in SEQUENCES.items():
+        for name, sequence in plain_data.SEQUENCES.items():
             if isinstance(value, sequence):
                 return {name: self._take_items(value, path)}
         if values.has_fields(type(value)):
@@ -239,7 +238,7 @@ class FlatState:
         if not self._allow_pickle:
             raise CheckpointError(f"{what}; give it state_dict() and load_state_dict(), or pass allow_pickle=True.")
         try:
-            return {"pickle": values.to_text(pickle.dumps(value, protocol=5))}
+            return {"pickle": pickle.dumps(value, protocol=5)}
         except Exception as error:
             raise CheckpointError(
                 f"{what} or pickled ({error}); give it state_dict() and load_state_dict()."

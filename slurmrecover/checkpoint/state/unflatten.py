@@ -12,9 +12,10 @@ from typing import Any
 from slurmrecover.checkpoint.sharding.load_plan import FIX, LoadTargets
 from slurmrecover.checkpoint.sharding.metadata import ShardContents, descendants, kind_of
 from slurmrecover.checkpoint.sharding.part_targets import PartTargets
-from slurmrecover.checkpoint.state import arrays, jax_arrays, pytrees, values
+from slurmrecover.checkpoint.state import arrays, jax_arrays, plain_data, pytrees, values
 from slurmrecover.checkpoint.state.fingerprint import walk
-from slurmrecover.checkpoint.state.flatten import PYTREE, REPLACED, SEQUENCES, array_name
+from slurmrecover.checkpoint.state.flatten import PYTREE, REPLACED, array_name
+from slurmrecover.checkpoint.state.plain_data import SEQUENCES, NotPlainError
 from slurmrecover.checkpoint.state.sharded import Outlined, PerRank, Sharded
 from slurmrecover.checkpoint.state.stateful import (
     KINDS,
@@ -31,7 +32,8 @@ from slurmrecover.errors import CheckpointError
 # Called once the arrays are loaded. It changes what can be changed in place, and returns what belongs there.
 Finish = Callable[[], Any]
 
-_MAPPINGS = {"dict": dict, "mapping": dict, "ordered": collections.OrderedDict, "counter": collections.Counter}
+_BUILT_IN: dict[str, type] = {"dict": dict, "ordered": collections.OrderedDict, "counter": collections.Counter}
+_MAPPINGS = _BUILT_IN | {"mapping": dict}
 _NEED_AN_EXAMPLE = (*KINDS, "mapping", "record", "lazy", "sharded")
 _SHAPED_AS_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 
@@ -73,7 +75,7 @@ class Unflattener:
                 else:
                     plans[key] = self.plan(state.get(key), item, str(key), own=True)
         self._targets.key, self._targets.is_detached = None, False
-        return lambda: _refill(state, plans)
+        return lambda: _refill(state, _finished({}, plans))
 
     def _plan_detached(self, entry: Detached, saved: Any, path: str) -> Finish:
         """The entry was an object with a state_dict(), or a list of such."""
@@ -216,26 +218,26 @@ class Unflattener:
             live = collections.defaultdict(factory)
         fits = isinstance(live, MutableMapping)
         saved = self._by_key(pairs)
-        plans = self._plan_children(live, self._for_this_rank(live, saved, path) if fits else saved, path, own)
+        saved = self._for_this_rank(live, saved, path) if fits else saved
+        children = self._plan_children(live, saved, path, own)
         if fits and own and not self._same_start:  # the script has gained a key since
-            plans |= {key: _constant(live[key]) for key in live if key not in plans}
+            saved |= {key: live[key] for key in live if key not in saved}
         target = live if fits and own else _empty_like(live) if isinstance(live, dict) else _MAPPINGS[kind]()
-        return lambda: _refill(target, plans)
+        return lambda: _refill(target, children())
 
     def _for_this_rank(self, live: Mapping[Any, Any], saved: dict[Any, Any], path: str) -> dict[Any, Any]:
         """On another layout, as of a pipeline, a rank declares other arrays than the one whose shard it reads."""
         declared = [key for key, item in live.items() if isinstance(item, Sharded)]
         if declared and self.parts.is_resized:
             saved = {key: item for key, item in saved.items() if key in live or kind_of(item)[0] != "sharded"}
-        return saved | {key: {"sharded": array_name(f"{path}.{key}")} for key in declared if key not in saved}
+        saved |= {key: {"sharded": array_name(f"{path}.{key}")} for key in declared if key not in saved}
+        return saved
 
     def _plan_sequence(self, live: Any, kind: str, content: Any, path: str, own: bool) -> Finish:
-        saved = content[0] if kind == "deque" else content
-        is_plain = values.PLAIN.issuperset(map(type, saved)) and not (own and _holds_state(live))
-        plans = {} if is_plain else self._plan_children(live, dict(enumerate(saved)), path, own)
+        children = self._plan_children(live, list(content[0] if kind == "deque" else content), path, own)
 
         def finish() -> Any:
-            items = saved if is_plain else [plan() for plan in plans.values()]
+            items = children()
             if own and isinstance(live, {"list": list, "set": set, "deque": collections.deque}.get(kind, ())):
                 mutable: Any = live
                 mutable.clear()
@@ -249,34 +251,41 @@ class Unflattener:
 
     def _plan_fields(self, live: Any, name: str, pairs: list[Any], *, path: str, own: bool) -> Finish:
         fits = _takes_fields(type(live))
-        plans = self._plan_children(live, self._by_key(pairs), path, own)
+        children = self._plan_children(live, saved := self._by_key(pairs), path, own)
         kind: Any = type(live) if fits else self._find_class(name, _takes_fields)
         is_tuple = values.is_named_tuple(kind)
-        if is_tuple and list(plans) != list(range(len(kind._fields))):
+        if is_tuple and list(saved) != list(range(len(kind._fields))):
             raise CheckpointError(f"{path} has other fields in the job than in the checkpoint; {FIX}.")
 
         def finish() -> Any:
             if is_tuple:
-                return kind._make(plan() for plan in plans.values())
+                return kind._make(children().values())
             target = live if fits and own else kind.__new__(kind)
-            for field, plan in plans.items():
-                object.__setattr__(target, field, plan())  # it may be frozen
+            for field, value in children().items():
+                object.__setattr__(target, field, value)  # it may be frozen
             return target
 
         return finish
 
-    def _plan_children(self, live: Any, saved: dict[Any, Any], path: str, own: bool) -> dict[Any, Finish]:
-        before = dict(values.children(live))
-        if own and not self._same_start and (held := {key for key in before if _holds_state(before[key])}):
-            stored = {key for key, item in saved.items() if kind_of(item)[0] == "array" and key not in before}
-            _check_same_names(held - set(saved), stored, path)
+    def _plan_children(self, live: Any, saved: dict[Any, Any] | list[Any], path: str, own: bool) -> Finish:
+        """Replaces each node in `saved` by its value. Plain data needs no plan unless it goes into a live object."""
+        mutable = {key: item for key, item in values.children(live) if not _is_constant(item)}
+        pending = {}
+        for key, item in saved.items() if isinstance(saved, dict) else enumerate(saved):
+            if key in mutable or (type(item) is dict and not _build_in(saved, key)):
+                pending[key] = item
+        before = {key: item for key, item in values.children(live) if key in pending} if pending else {}
+        if own and not self._same_start and (held := {key for key, item in mutable.items() if _holds_state(item)}):
+            stored = {key for key, item in pending.items() if kind_of(item)[0] == "array" and key not in before}
+            _check_same_names(held - pending.keys(), stored, path)
         if factory := isinstance(live, collections.defaultdict) and live.default_factory:  # it knows what they are
             before |= {
                 key: factory()
-                for key, item in saved.items()
+                for key, item in pending.items()
                 if key not in before and kind_of(item)[0] in _NEED_AN_EXAMPLE
             }
-        return {key: self.plan(before.get(key), item, f"{path}.{key}", own) for key, item in saved.items()}
+        plans = {key: self.plan(before.get(key), item, f"{path}.{key}", own) for key, item in pending.items()}
+        return lambda: _finished(saved, plans)
 
     def _plan_sparse(self, live: Any, content: list[Any], path: str) -> Finish:
         indices, numbers = (self.plan(None, part, path, own=False) for part in content[:2])
@@ -359,7 +368,7 @@ class Unflattener:
                 replaced.append(key)
 
         def finish() -> Any:
-            state = _refill(_empty_like(example), plans)
+            state = _refill(_empty_like(example), _finished({}, plans))
             for key in replaced:  # a buffer that has grown, or that began as None
                 owner, _, name = key.rpartition(".")
                 holder = dict(unwrap(module).named_modules()).get(owner)
@@ -419,8 +428,26 @@ def _constant(value: Any) -> Finish:
     return lambda: value
 
 
-def _refill(target: Any, plans: dict[Any, Finish]) -> Any:
-    restored = {key: plan() for key, plan in plans.items()}
+def _is_constant(live: Any) -> bool:
+    return type(live) in values.PLAIN or (type(live) is tuple and values.PLAIN.issuperset(map(type, live)))
+
+
+def _build_in(nodes: Any, key: Any) -> bool:
+    """Replaces that node by its value, if it is plain data."""
+    try:
+        nodes[key] = plain_data.value_of(nodes[key], _BUILT_IN)
+    except NotPlainError:
+        return False
+    return True
+
+
+def _finished(container: Any, plans: dict[Any, Finish]) -> Any:
+    for key, plan in plans.items():
+        container[key] = plan()
+    return container
+
+
+def _refill(target: Any, restored: dict[Any, Any]) -> Any:
     target.clear()
     target.update(restored)
     return target

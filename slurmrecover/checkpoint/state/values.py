@@ -1,13 +1,15 @@
 """Values that JSON has no word for. Reading them imports nothing of the job's, and calls none of its code."""
 
 import argparse
-import base64
+import binascii
 import collections
 import dataclasses
 import decimal
 import enum
 import fractions
 import gc
+import json
+import math
 import pathlib
 import sys
 import types
@@ -15,6 +17,7 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import date, datetime, timedelta
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from slurmrecover.checkpoint.state import pytrees
@@ -25,15 +28,16 @@ PLAIN = frozenset((type(None), bool, int, float, str))
 FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, collections.Counter)}  # of a defaultdict
 
 
-def to_text(data: bytes) -> str:
-    return base64.b64encode(data).decode()
+def write_float(value: float) -> object:
+    """msgspec would write inf and NaN as null, so they are spelled as Python's json reads them."""
+    return value if math.isfinite(value) else msgspec.Raw(json.dumps(value))
 
 
-# By type: the kind's name in the JSON, how it is written, and how it is read back.
+# By type: the kind's name in the JSON, how it is written, and how it is read back. Bytes are stored as base64.
 _SIMPLE: dict[type, tuple[str, Callable[[Any], object], Callable[[Any], object]]] = {
-    bytes: ("bytes", to_text, base64.b64decode),
-    bytearray: ("bytearray", to_text, lambda text: bytearray(base64.b64decode(text))),
-    complex: ("complex", lambda value: [value.real, value.imag], lambda parts: complex(*parts)),
+    bytes: ("bytes", bytes, binascii.a2b_base64),
+    bytearray: ("bytearray", bytes, lambda text: bytearray(binascii.a2b_base64(text))),
+    complex: ("complex", lambda value: [*map(write_float, (value.real, value.imag))], lambda parts: complex(*parts)),
     range: ("range", lambda value: [value.start, value.stop, value.step], lambda parts: range(*parts)),
     pathlib.PosixPath: ("path", str, pathlib.Path),
     decimal.Decimal: ("decimal", str, decimal.Decimal),
@@ -44,7 +48,7 @@ _SIMPLE: dict[type, tuple[str, Callable[[Any], object], Callable[[Any], object]]
 }
 READERS: dict[str, Callable[[Any], object]] = {
     **{name: read for name, _, read in _SIMPLE.values()},
-    "scalar": lambda parts: np.ndarray((), parts[0], base64.b64decode(parts[1]))[()],
+    "scalar": lambda parts: np.ndarray((), parts[0], binascii.a2b_base64(parts[1]))[()],
     "numpy.dtype": np.dtype,
     "torch.dtype": lambda name: vars(import_torch())[name],
     "torch.device": lambda name: import_torch().device(name),
@@ -61,7 +65,7 @@ def write_value(value: Any) -> dict[str, object] | None:
     if writer := _SIMPLE.get(type(value)):
         return {writer[0]: writer[1](value)}
     if isinstance(value, np.generic) and not isinstance(value, np.void):
-        return {"scalar": [np.asarray(value).dtype.str, to_text(np.asarray(value).tobytes())]}
+        return {"scalar": [np.asarray(value).dtype.str, np.asarray(value).tobytes()]}
     if isinstance(value, np.dtype) and not value.names:
         return {"numpy.dtype": value.str}
     if isinstance(value, enum.Enum) and value.name in type(value).__members__ and _has_name(type(value)):
