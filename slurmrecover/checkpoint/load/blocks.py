@@ -1,13 +1,12 @@
-"""Cuts arrays into blocks of whole rows, so that a copy of any size needs little memory."""
+"""Cuts arrays into blocks, so that a copy of any size needs little memory."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from slurmrecover.checkpoint.sharding.spec import Box, shape_of, whole
+from slurmrecover.checkpoint.sharding.spec import Box, runs_of, shape_of, whole
 from slurmrecover.storage.shard_format import TensorMeta
 
-_BLOCK, _BATCH = 64 << 20, 128 << 20
+_BLOCK = 32 << 20
 
 
 class Block(NamedTuple):
@@ -40,8 +39,7 @@ def cut(name: str, meta: TensorMeta, box: Box | None = None) -> list[Block]:
     box = whole(meta.shape) if box is None else box
     if not box or 0 in shape_of(box):
         return [Block(name, meta, box)]
-    (start, end), rows = box[0], max(1, _BLOCK // (math.prod(meta.shape[1:]) * meta.item_size))
-    return [Block(name, meta, ((at, min(at + rows, end)), *box[1:])) for at in range(start, end, rows)]
+    return [Block(name, meta, part) for part, _ in runs_of(box, meta.shape, _BLOCK // meta.item_size)]
 
 
 def read_in_batches(blocks: Iterable[Block], read: Read) -> Iterator[tuple[Block, Any]]:
@@ -49,7 +47,7 @@ def read_in_batches(blocks: Iterable[Block], read: Read) -> Iterator[tuple[Block
     batch: list[Block] = []
     size = 0
     for block in blocks:
-        if batch and size + block.part.size > _BATCH:
+        if batch and size + block.part.size > _BLOCK:
             yield from zip(batch, read(batch), strict=True)
             batch, size = [], 0
         batch.append(block)

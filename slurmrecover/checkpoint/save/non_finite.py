@@ -82,7 +82,7 @@ def levels_of(named: Mapping[str, Any]) -> dict[str, Level]:
     """The same for a job's own arrays, wherever they lie."""
     levels: dict[str, Level] = {}
     for name, array in named.items():
-        local = arrays.local_part(array)
+        local = arrays.backend_of(array).in_memory_order(arrays.local_part(array))
         levels |= Scan([StoredTensor(name, arrays.meta_of(local), 0)]).levels(partial(arrays.read_bytes, local))
     return levels
 

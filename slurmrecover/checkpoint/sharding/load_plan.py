@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from slurmrecover.checkpoint.sharding.metadata import Metadata, TensorEntry
 from slurmrecover.checkpoint.sharding.part_index import PartIndex
 from slurmrecover.checkpoint.sharding.placement import Placement, Placements, allocate_sharded, describe_layout
-from slurmrecover.checkpoint.sharding.spec import Box, shape_of, whole
+from slurmrecover.checkpoint.sharding.spec import Box, relative, runs_of, shape_of, slices_of, whole
 from slurmrecover.checkpoint.state import arrays
 from slurmrecover.errors import CheckpointError
 from slurmrecover.monitor.own_gpu import own_gpu
@@ -16,7 +18,7 @@ from slurmrecover.storage.reader import ReadRequest, Shard
 from slurmrecover.storage.shard_format import TensorMeta
 
 FIX = "restore into the state that was saved, or use a new folder"
-_MAX_STAGED = 256 << 20
+_MAX_STAGED, _STAGED_AT_ONCE = 64 << 20, 16 << 20
 _WORTH_A_BROADCAST, _MAX_BUNDLE = 1 << 20, 8 << 20
 
 
@@ -118,23 +120,20 @@ def _reads_for(piece: _Piece, offset: int) -> Iterator[tuple[ReadRequest, tuple[
     if not piece.stored_box:
         yield (offset, arrays.flat_bytes(stage := arrays.allocate(piece.stored))), (piece.target, stage)
         return
-    common = [(max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(piece.stored_box, piece.target_box, strict=True)]
-    row_size = piece.stored.size // piece.stored.shape[0]
-    rows_at_once = max(1, _MAX_STAGED // row_size)
-    for first in range(*common[0], rows_at_once):
-        rows = (first, min(first + rows_at_once, common[0][1]))
-        box, start = (rows, *common[1:]), offset + (first - piece.stored_box[0][0]) * row_size
-        target = piece.target[_slices(box, piece.target_box)]
-        if box[1:] == piece.stored_box[1:] and (flat := arrays.flat_bytes(target)) is not None:
+    stored, stored_box = piece.stored, piece.stored_box
+    common = tuple((max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(stored_box, piece.target_box, strict=True))
+    if min(shape_of(common)) <= 0:
+        return
+    for box, axis in runs_of(common, stored.shape, _STAGED_AT_ONCE // stored.item_size):
+        stage_box = (*box[: axis + 1], *stored_box[axis + 1 :])
+        corner = [first for first, _ in relative(stage_box, stored_box)]
+        start = offset + int(np.ravel_multi_index(corner, stored.shape)) * stored.item_size
+        target = piece.target[slices_of(box, piece.target_box)]
+        if box == stage_box and (flat := arrays.flat_bytes(target)) is not None:
             yield (start, flat), None
         else:
-            stage_box = (rows, *piece.stored_box[1:])
-            stage = arrays.allocate(piece.stored.with_shape(shape_of(stage_box)))
-            yield (start, arrays.flat_bytes(stage)), (target, stage[_slices(box, stage_box)])
-
-
-def _slices(box: Box, within: Box) -> tuple[slice, ...]:
-    return tuple(slice(start - first, end - first) for (start, end), (first, _) in zip(box, within, strict=True))
+            stage = arrays.allocate(stored.with_shape(shape_of(stage_box)))
+            yield (start, arrays.flat_bytes(stage)), (target, stage[slices_of(box, stage_box)])
 
 
 class LoadTargets:

@@ -1,6 +1,7 @@
 """Which rank's shard holds which part of an array. It is arithmetic, so no shard needs an index of the others."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +18,27 @@ def whole(shape: tuple[int, ...]) -> Box:
 
 def shape_of(box: Box) -> tuple[int, ...]:
     return tuple(end - start for start, end in box)
+
+
+def relative(box: Box, outer: Box) -> Box:
+    return tuple((start - first, end - first) for (start, end), (first, _) in zip(box, outer, strict=True))
+
+
+def slices_of(box: Box, outer: Box) -> tuple[slice, ...]:
+    return tuple(slice(*each) for each in relative(box, outer))
+
+
+def runs_of(box: Box, shape: tuple[int, ...], limit: int) -> Iterator[tuple[Box, int]]:
+    """Cuts a box that is not empty, in row order, into parts that span at most `limit` items of an array of that shape.
+
+    Each comes with its axis. It has one index of each earlier axis, so a row that is too long is cut as well.
+    """
+    fitting = (at for at, size in enumerate(shape_of(box)) if size > 1 and math.prod(shape[at + 1 :]) <= limit)
+    axis = next(fitting, len(box) - 1)
+    (start, end), rows = box[axis], max(1, limit // math.prod(shape[axis + 1 :]))
+    for place in itertools.product(*(range(*each) for each in box[:axis])):
+        for first in range(start, end, rows):
+            yield (*((at, at + 1) for at in place), (first, min(first + rows, end)), *box[axis + 1 :]), axis
 
 
 class Mesh(Struct, frozen=True, omit_defaults=True):

@@ -47,6 +47,9 @@ class Backend(Protocol):
     def flat_bytes(self, array: Any) -> Any:
         """The array's own memory as bytes, in NumPy if it is the host's. None if it does not lie in order."""
 
+    def in_memory_order(self, array: Any) -> Any:
+        """A view with its axes as they lie in memory, which is faster to read if the values' order does not matter."""
+
     def to_numpy(self, array: Any) -> Any:
         """Its values on the host, which need not be a copy."""
 
@@ -83,6 +86,9 @@ class _Numpy:
 
     def flat_bytes(self, array: Any) -> Any:
         return np.asarray(array).reshape(-1).view(np.uint8) if array.flags.c_contiguous else None
+
+    def in_memory_order(self, array: Any) -> Any:
+        return array if array.flags.c_contiguous else array.transpose(_by_stride(array.strides))
 
     def to_numpy(self, array: Any) -> Any:
         return array
@@ -138,6 +144,9 @@ class _Torch:
         flat = array.detach().as_strided((array.numel(),), (1,)).view(loaded_torch().uint8)
         return flat.numpy() if flat.is_cpu else flat
 
+    def in_memory_order(self, array: Any) -> Any:
+        return array if array.is_contiguous() else array.detach().permute(_by_stride(array.stride()))
+
     def to_numpy(self, array: Any) -> Any:
         return array.cpu().numpy()
 
@@ -167,6 +176,9 @@ class _Jax(_Numpy):
     def flat_bytes(self, array: Any) -> Any:
         return super().flat_bytes(np.ascontiguousarray(array))
 
+    def in_memory_order(self, array: Any) -> Any:
+        return array
+
     def to_numpy(self, array: Any) -> Any:
         return np.asarray(array)
 
@@ -176,6 +188,10 @@ class _Jax(_Numpy):
         is_large = sum(each.nbytes for each in targets) > _WORTH_THREADS
         threads = min(_COPYING_THREADS, len(os.sched_getaffinity(0))) if is_large else 1
         in_parallel(lambda pair: np.copyto(pair[0], np.asarray(pair[1])), zip(targets, sources, strict=True), threads)
+
+
+def _by_stride(strides: tuple[int, ...]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 
 
 NUMPY: Backend = _Numpy()

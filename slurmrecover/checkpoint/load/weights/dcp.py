@@ -17,7 +17,7 @@ from slurmrecover.checkpoint.folder import Folder
 from slurmrecover.checkpoint.load.blocks import Block
 from slurmrecover.checkpoint.load.saved_tree import without_wrappers
 from slurmrecover.checkpoint.load.weights.source import Source, check_size, opened, read_box
-from slurmrecover.checkpoint.sharding.spec import Box, shape_of
+from slurmrecover.checkpoint.sharding.spec import Box, relative, shape_of, slices_of
 from slurmrecover.checkpoint.state import arrays
 from slurmrecover.checkpoint.state.values import PLAIN
 from slurmrecover.errors import CheckpointError
@@ -126,17 +126,13 @@ class _Reader:
         for box, place in self._chunks[block.name]:
             common = tuple((max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(box, block.box, strict=True))
             if min(shape_of(common), default=1) > 0:
-                values = _read_chunk(place, block.meta.item_size, _within(common, box))
-                target[tuple(slice(*each) for each in _within(common, block.box))] = values
+                values = _read_chunk(place, block.meta.item_size, relative(common, box))
+                target[slices_of(common, block.box)] = values
                 filled += values.size
                 self._folder.note_bytes(values.nbytes)
         if filled < target.size:
             raise CheckpointError(f"The DCP checkpoint has only some parts of {block.name}; save it from all ranks.")
         return target
-
-
-def _within(box: Box, outer: Box) -> Box:
-    return tuple((start - first, end - first) for (start, end), (first, _) in zip(box, outer, strict=True))
 
 
 def _unpickle(file: BinaryIO, place: _Place) -> tuple[Any, dict[str, zipfile.ZipInfo]]:

@@ -8,7 +8,7 @@ from slurmrecover.checkpoint.load import blocks
 from slurmrecover.checkpoint.load.blocks import Block
 from slurmrecover.checkpoint.load.weights.source import Source
 from slurmrecover.checkpoint.sharding.placement import Placements, describe_layout
-from slurmrecover.checkpoint.sharding.spec import Box, whole
+from slurmrecover.checkpoint.sharding.spec import Box, slices_of, whole
 from slurmrecover.checkpoint.state import arrays
 from slurmrecover.checkpoint.state.sharded import Sharded
 from slurmrecover.errors import CheckpointError
@@ -69,8 +69,7 @@ class Targets:
     def _plan(self, name: str, view: Any, box: Box) -> None:
         for block in blocks.cut(name, self._source.metas[name], box):
             if block.part.size:
-                rows = slice(*(each - box[0][0] for each in block.box[0])) if box else ...
-                self._blocks.append((block, view[rows]))
+                self._blocks.append((block, view[slices_of(block.box, box) or ...]))
 
     def fill(self) -> None:
         loaded = blocks.read_in_batches((block for block, _ in self._blocks), self._source.read)
