@@ -25,15 +25,15 @@ def run(folder: Path) -> None:
 def _row(state: dict, folder: Path) -> None:
     size = sum(tensor.nbytes for tensor in tensors_of(state).values())
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before, others = _bytes("self", "VmRSS"), children()
+    before, others = status_bytes("self", "VmRSS"), children()
     method = Ours(state, folder)
     first, *rounds = (measure(method) for _ in range(1 + _ROUNDS))
-    peak = _bytes("self", "VmHWM") - before + sum(_bytes(keeper, "VmHWM") for keeper in children() - others)
+    peak = status_bytes("self", "VmHWM") - before + sum(status_bytes(keeper, "VmHWM") for keeper in children() - others)
     method.close()
     times = [*map(statistics.median, zip(*rounds, strict=True)), first[0]]
     cells = " | ".join(f"{seconds / size * 1e9:.3f}" for seconds in times)
     print(f"| {size / 1e9:.2f} | {cells} | {peak / size:.2f} times the state |", flush=True)
 
 
-def _bytes(process: object, field: str) -> int:
+def status_bytes(process: object, field: str) -> int:
     return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[1]) << 10

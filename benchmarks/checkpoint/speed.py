@@ -62,13 +62,13 @@ def _interleave(methods: dict[str, Method], rounds: int) -> dict[str, list[float
 
 def measure(method: Method) -> tuple[float, float, float]:
     method.clear()
-    _quieten(method.folder)
+    quieten(method.folder)
     began = time.perf_counter()
     method.save()
     stalled = time.perf_counter()
     method.finish()
     durable = time.perf_counter()
-    _quieten(method.folder)
+    quieten(method.folder)
     load_began = time.perf_counter()
     method.load()
     loaded = time.perf_counter()
@@ -77,7 +77,7 @@ def measure(method: Method) -> tuple[float, float, float]:
     return stalled - began, durable - written_from, loaded - load_began
 
 
-def _quieten(folder: Path) -> None:
+def quieten(folder: Path) -> None:
     """Lets deletions end, and empties the page cache of these files."""
     gc.collect()
     time.sleep(0.1)
