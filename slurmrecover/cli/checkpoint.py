@@ -1,11 +1,7 @@
-import contextlib
-from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 
 import click
-from rich import filesize, progress
-from rich.console import Console
+from rich import filesize
 
 from slurmrecover.checkpoint.adapters import WEIGHTS_FILE
 from slurmrecover.checkpoint.folder import DIVERGED, Condition
@@ -16,6 +12,7 @@ from slurmrecover.checkpoint.load.inspect import ListedStep, open_folder, survey
 from slurmrecover.checkpoint.load.saved_step import SavedStep
 from slurmrecover.checkpoint.runtime.lock import describe_pins
 from slurmrecover.cli.output import json_option, print_json
+from slurmrecover.cli.progress import progress_bar
 from slurmrecover.errors import CheckpointError
 from slurmrecover.storage.layout import DamagedError
 from slurmrecover.system.text import local_time, warn
@@ -48,7 +45,7 @@ def verify(directory: Path, step: int | None, as_json: bool) -> None:
     """Read every byte against its checksum. Exits with 1 if a step is damaged, or if none can be used."""
     folder = open_folder(directory)
     listed, known = survey(folder, step), set[Path]()
-    with _bar("Verifying", sum(each.size for each in listed if each.condition.is_whole)) as advance:
+    with progress_bar("Verifying", sum(each.size for each in listed if each.condition.is_whole)) as advance:
         listed = [verified(folder, each, advance, known) for each in listed]
     if listed or as_json:
         _show(directory, listed, as_json, "verified")
@@ -87,7 +84,7 @@ def export(
     try:
         chosen = inspect.choose(folder, listed, step)
         plan, out = _plan_export(SavedStep(folder, chosen.snapshot, chosen.ranks, rank), name, kind, key, force)
-        with _bar("Exporting", plan.size) as advance:
+        with progress_bar("Exporting", plan.size) as advance:
             plan.write(out, advance)
     except DamagedError as error:
         raise CheckpointError(f"That step is damaged: {error}; choose an earlier step with --step.") from None
@@ -177,19 +174,3 @@ def _show(directory: Path, listed: list[ListedStep], as_json: bool, word_for_who
         condition += "; a later run began before it" * each.abandoned
         size = filesize.decimal(each.size)
         click.echo(f"{each.step:>9} {each.attempt:>7} {each.ranks or '-':>5} {size:>10}  {written:<19}  {condition}")
-
-
-@contextlib.contextmanager
-def _bar(title: str, total: int) -> Iterator[Callable[[int], object]]:
-    console = Console(stderr=True)
-    columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn())
-    bar = progress.Progress(
-        title,
-        *columns,
-        progress.TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    )
-    with bar:
-        yield partial(bar.advance, bar.add_task(title, total=total))

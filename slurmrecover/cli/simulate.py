@@ -7,6 +7,7 @@ import click
 import msgspec
 
 from slurmrecover.cli.output import config_option, json_option, print_json
+from slurmrecover.cli.progress import progress_bar
 from slurmrecover.config import loader, schema
 from slurmrecover.core.model.options import parse_duration
 from slurmrecover.rules.fault_trace import read_trace
@@ -129,7 +130,8 @@ def simulate(
     assumptions = Assumptions(**{name: value for name, value in given.items() if value is not None})
     settings, way = loader.load(config_file) if config_file else schema.Config(), Way(restart)
     past = (read_trace(trace.name, decode(trace.read(), errors="replace")), trace_nodes) if trace_nodes else None
-    result = forecast(assumptions, settings, days and days * DAY, seed, evenly, past)
+    with progress_bar("Simulating") as advance:
+        result = forecast(assumptions, settings, days and days * DAY, seed, evenly, past, advance)
     if as_json:
         summary = {"restart": way, "days": result.seconds / DAY, "ways": result.ways, "assumptions": result.assumptions}
         print_json(msgspec.structs.asdict(result.ways[way]) | summary)

@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 from msgspec import Struct
@@ -19,6 +20,7 @@ MONTH = 30 * DAY
 _ENOUGH_FAULTS, _MAX_FAULTS, _SETTLED_REPAIRS = 1000, 200_000, 10
 _MAX_BY_DEFAULT = 5000
 _FEW_FAULTS, _UNSETTLED_REPAIRS = 100, 5
+_SHARE_OF_WORK = {Way.STOCK: 0.04, Way.REQUEUE: 0.48, Way.IN_PLACE: 0.48}  # stock Slurm has no daemon to run
 _COVERED = 0.999  # of the time, by the spares that are said to be needed
 
 
@@ -52,8 +54,9 @@ def forecast(
     seed: int = 0,
     is_even: bool = False,
     trace: tuple[Trace, int] | None = None,
+    advance: Callable[[float], object] = lambda share: None,
 ) -> Forecast:
-    """`trace` comes with the size of its fleet."""
+    """`trace` comes with the size of its fleet. `advance` hears of each share of the work that is done."""
     if trace:  # each of its faults took a node out, which a hang does not
         given = replace(given, hangs=0.0)
     if given.hangs + given.lost_nodes > 1:
@@ -78,8 +81,14 @@ def forecast(
         schedule.traced(given, seconds, *trace, chance) if trace else schedule.drawn(given, seconds, is_even, chance)
     )
     planned_faults, clusters = sorted(found), {way: Cluster(given, way, config) for way in Way}
-    for cluster in clusters.values():
-        cluster.run(planned_faults, seconds)
+
+    def counted(share: float) -> Iterator[schedule.PlannedFault]:
+        for fault in planned_faults:
+            yield fault
+            advance(share / len(planned_faults))
+
+    for way, cluster in clusters.items():
+        cluster.run(counted(_SHARE_OF_WORK[way]), seconds)
     figures = {way: _figures(cluster, seconds) for way, cluster in clusters.items()}
     return Forecast(given, seconds, figures, {way: cluster.nodes_out for way, cluster in clusters.items()})
 

@@ -1,5 +1,9 @@
 import json
+import os
+import pty
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -165,6 +169,15 @@ def test_the_command_prints_plots_and_reads_a_trace(run_cli, tmp_path):
     assert "GPU-hours lost" in (tmp_path / "plot.html").read_text()
     half = ("simulate", "--gpus=80", *options[2:])
     assert "give a longer trace" in run_cli(*half).stdout and "give more --days" in run_cli(*half, "--days=9").stdout
+
+
+def test_a_terminal_sees_the_progress_and_the_output_stays_clean():
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "slurmrecover", "simulate", "--gpus=16384", "--days=2", "--json"]
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=theirs, env=os.environ | {"TERM": "xterm"})
+
+    assert b"Simulating" in (shown := os.read(ours, 1 << 16)) and b"100%" in shown
+    assert json.loads(result.stdout)["days"] == 2
 
 
 def test_no_outage_of_a_trace_is_taken_for_a_hang(run_cli, tmp_path):
