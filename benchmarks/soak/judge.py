@@ -3,15 +3,28 @@
 import re
 from collections import defaultdict
 from datetime import datetime
+from itertools import pairwise
 from typing import NamedTuple
 
-from jobs import KINDS, expected
+from jobs import KINDS, SNAPSHOT_EVERY, expected
 
 SLACK = 2.0  # Slurm's times are whole seconds
 AFTERMATH = 120.0  # for which a fault can still move a job that came later, or turn it away
 UNSAVED_SECONDS = 6.0  # which a controller that is killed can forget
 OWN_FAULT = "app-error"  # for which no job is restarted
 AMNESIA = "controller-killed"  # after which Slurm itself requeues a job whose end it had not saved
+KEEPER_KILLED, MAINTENANCE = "keeper-killed", "evacuation"
+ASIDES = (AMNESIA, KEEPER_KILLED, "technician")  # which are not counted as faults
+HOST_FAULTS, OF_A_JOB = ("power-cut", "host-freeze", "network-loss"), ("crash", "hang")
+HARMLESS = ("log-flood", "host-memory-corrected", "nvlink-nonfatal", "firmware-drift", OWN_FAULT)
+STRANDED_SECONDS = 120.0
+MAX_REDONE = 3 * SNAPSHOT_EVERY + 12  # the steps of a poisoned GPU, which goes on for 3 s, are among them
+SIGNS = {  # in the jobs' output, of what a run has exercised
+    "restarts in place": "in place",
+    "restores from a peer": "a peer's",
+    "retries": r"retry \d+ of",
+    "hangs": "HANG",
+}
 
 
 class Submission(NamedTuple):
@@ -22,7 +35,7 @@ class Submission(NamedTuple):
 
 class Blow(NamedTuple):
     at: float
-    node: str
+    on: str  # a node or a job
     name: str
 
 
@@ -61,8 +74,9 @@ def findings(submissions, cancels, blows, runs, results_text):
         results[name].update(map(int, values))
     for name, kind, steps in submissions:
         for member in range(KINDS[kind].members):
-            own, tasks = runs.get((name, member), []), KINDS[kind].results(name, member)
-            if any(results[task] - {expected(steps)} for task in tasks):
+            own = runs.get((name, member), [])
+            tasks = {f"{name}.{member}.{rank}": value for rank, value in enumerate(expected(steps, KINDS[kind].ranks))}
+            if any(results[task] - {value} for task, value in tasks.items()):
                 yield f"{name} has a wrong result"
             has_ended_well = own and (own[-1].state == "COMPLETED" or was_forgotten(own, blows))
             is_done = has_ended_well and all(results[task] for task in tasks)
@@ -73,7 +87,7 @@ def findings(submissions, cancels, blows, runs, results_text):
                 yield f"{name} was lost: {own[-1].state if own else 'it never ran'}"
             if kind == "no-requeue" and len(own) > 1:
                 yield f"{name} was restarted without its consent"
-            if not _each_has_its_own_fault(own[:-1], blows):
+            if not _each_has_its_own_fault(name, own[:-1], blows):
                 yield f"{name} was requeued without a fault, or twice for one"
 
 
@@ -84,8 +98,10 @@ def was_forgotten(runs, blows):
     return any(0 <= kill - end < UNSAVED_SECONDS for kill in kills for end in ends)
 
 
-def _on(run, blows, before):
-    return [each for each in blows if each.node in run.nodes and run.began - before <= each.at <= run.ended + SLACK]
+def _on(run, blows, before, name=""):
+    return [
+        each for each in blows if each.on in (*run.nodes, name) and run.began - before <= each.at <= run.ended + SLACK
+    ]
 
 
 def _may_fail(kind, run, blows):
@@ -94,37 +110,47 @@ def _may_fail(kind, run, blows):
     return any(each.name == OWN_FAULT for each in _on(run, blows, SLACK))
 
 
-def _each_has_its_own_fault(runs, blows):
+def _each_has_its_own_fault(name, runs, blows):
     """Each takes the earliest that is left, which leaves the most to later runs."""
     taken = set()
     for run in runs:
-        if not (left := [each for each in _on(run, blows, AFTERMATH) if each not in taken]):
+        if not (
+            left := [
+                each for each in _on(run, blows, AFTERMATH, name) if each not in taken and each.name not in HARMLESS
+            ]
+        ):
             return False
         taken.add(min(left))
     return True
 
 
-def leftovers(sandbox):
-    """Once every job has ended, and every part is well."""
-    if out := sandbox.output("sinfo", "--noheader", "--list-reasons", "--format=%N: %E"):
-        yield f"healthy nodes are left out of service: {out}"
-    if "No reservations" not in (reservations := sandbox.output("scontrol", "show", "reservations")):
-        yield f"reservations are left: {re.findall(r'ReservationName=(.+?) ', reservations)}"
-    if queued := sandbox.output("squeue", "--noheader", "--format=%j %T %r"):
-        yield f"jobs are left: {queued}"
-    for program in ("slurmrecover.keeper", "task.py", "slurmrecover.launcher"):
-        if pids := processes(sandbox, program):
-            yield f"{len(pids)} processes of {program} are left"
-    for path in sandbox.folder.glob("nodes/*/run/**/*"):
-        if path.is_socket() and path.name not in ("control.sock", "admin.sock"):
-            yield f"{path.relative_to(sandbox.folder)} is left"
-    for log in sandbox.folder.glob("log/slurmrecover-*.out"):
-        if "Traceback" in log.read_text():
-            yield f"{log.name} has a traceback"
+def read_steps(folder):
+    """When each job made each step, by its name and its place in an array."""
+    steps = {}
+    for path in folder.iterdir():
+        name, _, member = path.name.rpartition(".")
+        steps[name, int(member)] = [
+            (float(at), int(step)) for at, step in map(str.split, path.read_text().splitlines())
+        ]
+    return steps
 
 
-def processes(sandbox, program):
-    """By the sandbox's own process ids, in which nothing else is visible."""
-    pattern = re.sub(r"^(.)", r"[\1]", program)  # so that the search does not find itself
-    found = sandbox.run("sh", "-c", f"grep -las '{pattern}' /proc/[0-9]*/cmdline")
-    return re.findall(r"/proc/(\d+)/", found.stdout)
+def lost_work(submissions, blows, runs, steps):
+    """Of the jobs that take snapshots: steps that were done again, and time on their nodes without a step."""
+    kinds = {each.name: KINDS[each.kind] for each in submissions}
+    for (name, member), made in steps.items():
+        own = runs.get((name, member), [])
+        for (before, last), (after, first) in pairwise(made) if kinds[name].takes_snapshots else ():
+            run = next((run for run in reversed(own) if run.began <= before), None)
+            if not run or (first > last and after - before < STRANDED_SECONDS):
+                continue
+            hits = {each.name for each in _on(run, blows, AFTERMATH, name) if before - AFTERMATH < each.at < after}
+            if last + 1 - first > MAX_REDONE and not _may_lose_snapshots(kinds[name], hits):
+                yield f"{name} went back from step {last} to {first}"
+            if min(after, run.ended) - before > STRANDED_SECONDS:
+                yield f"{name} was stranded on its nodes after step {last}"
+
+
+def _may_lose_snapshots(kind, hits):
+    """With the memory that held them, if no peer has a copy."""
+    return len(hits & {*HOST_FAULTS, KEEPER_KILLED}) >= kind.ranks

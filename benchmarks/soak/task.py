@@ -1,4 +1,4 @@
-"""One task of a job in the soak. Its result is right only if every step counted once, in order."""
+"""One task of a job in the soak. Its result is right only if every step counted once, in order, on a sound GPU."""
 
 import os
 import signal
@@ -7,23 +7,70 @@ import time
 from pathlib import Path
 
 import numpy as np
+from jobs import SNAPSHOT_EVERY, next_value
 
 import slurmrecover
 
-how, name, steps = sys.argv[1], sys.argv[2], int(sys.argv[3])
-name += f".{os.environ.get('SLURM_ARRAY_TASK_ID', 0)}.{os.environ.get('RANK', os.environ['SLURM_PROCID'])}"
+STEP_SECONDS, NCCL_TIMEOUT = 0.25, 600
+how, job, steps, began = sys.argv[1], sys.argv[2], int(sys.argv[3]), time.time()
+rank = int(os.environ.get("RANK", os.environ["SLURM_PROCID"]))
+name = f"{job}.{os.environ.get('SLURM_ARRAY_TASK_ID', 0)}"
 state = {"value": np.zeros(4096, np.int64)}
 
 
-def work(step):
-    time.sleep(0.1)
-    state["value"][:] = (state["value"] * 31 + step) % 1_000_003
+def note(path, text):
+    with open(path, "a") as file:
+        file.write(f"{text}\n")
 
 
-def with_a_checkpointer():
-    with slurmrecover.Checkpointer(f"ckpt/{name}", state, independent=True) as ckpt:
+def work(step, add_up=lambda value: value):
+    time.sleep(STEP_SECONDS)
+    state["value"][:] = next_value(add_up(state["value"]), step, rank)
+    if rank == 0:
+        note(f"steps/{name}", f"{time.time():.2f} {step}")
+
+
+def is_poisoned():
+    flags = [Path(f"/run/poisoned-gpu{gpu}") for gpu in os.environ["SLURM_STEP_GPUS"].split(",")]
+    return any(flag.exists() and flag.stat().st_mtime > began for flag in flags)
+
+
+def is_told_to(what):
+    try:
+        os.unlink(f"orders/{what}-{job}.{rank}")
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def with_a_checkpointer(**how_to_work):
+    options = {"snapshot_every": SNAPSHOT_EVERY, "on_hang": "restart", "stragglers": False}
+    with slurmrecover.Checkpointer(f"ckpt/{name}", state, **options) as ckpt:
         for step in ckpt.steps(steps):
-            work(step)
+            work(step, **how_to_work)
+            state["value"] += is_poisoned()
+            if is_told_to("crash"):
+                raise RuntimeError("NCCL error: remote process exited or there was a network error")
+            if is_told_to("hang"):
+                time.sleep(NCCL_TIMEOUT)
+    if is_poisoned():  # its next CUDA call would fail
+        time.sleep(NCCL_TIMEOUT)
+
+
+def under_gloo():
+    import torch
+    import torch.distributed as dist
+
+    def add_up(value):
+        try:
+            dist.all_reduce(total := torch.tensor(value))
+        except RuntimeError:  # NCCL does not notice that a peer has gone
+            time.sleep(NCCL_TIMEOUT)
+            raise
+        return total.numpy()
+
+    dist.init_process_group("gloo", rank=rank, world_size=int(os.environ["SLURM_STEP_NUM_TASKS"]))
+    with_a_checkpointer(add_up=add_up)
 
 
 def by_itself():
@@ -41,6 +88,5 @@ def by_itself():
             time.sleep(1000)
 
 
-with_a_checkpointer() if how == "checkpointer" else by_itself()
-with open("results", "a") as results:
-    results.write(f"{name} {state['value'].min()} {state['value'].max()}\n")
+{"checkpointer": with_a_checkpointer, "gloo": under_gloo}.get(how, by_itself)()
+note("results", f"{name}.{rank} {state['value'].min()} {state['value'].max()}")

@@ -157,8 +157,6 @@ class Sandbox:
         if any(message.startswith("NVRM:" if self.plan.amd else "amdgpu") for message in messages):
             fix = "without" if self.plan.amd else "with"
             raise SlurmRecoverError(f"That fault is for the other maker's GPUs; start the sandbox {fix} --amd.")
-        if hangs:
-            self._require_server()
         return self._ask("inject", node, Fault(gpu, messages, linger, logged, announced, cure, hangs), reply=float)
 
     def afflict(self, node: str, gpu: int, ailment: str) -> None:

@@ -56,7 +56,7 @@ def find_programs(release: str = "", accounting: bool = False) -> Programs:
     packages, root = (*DEBIAN_PACKAGES, *_ACCOUNTING_PACKAGES), private_root("slurm-wlm")
     if is_foreign := release and RELEASES[release] != platform.freedesktop_os_release().get("VERSION_CODENAME"):
         root = private_root(f"slurm{release}")
-        unpack(packages, root, f"Slurm {release}", RELEASES[release], _bind_to_own_libraries)
+        unpack(packages, root, f"Slurm {release}", RELEASES[release], _bind_slurm)
     else:
         unpack(packages, root, "Slurm and munge")
     plugins = next(root.glob("usr/lib/*/slurm-wlm"))
@@ -75,18 +75,25 @@ def _program(root: Path, name: str) -> Path:
     return next(iter([*root.glob(f"usr/*bin/{name}"), *root.glob(f"usr/*bin/{name}-wlm")]))
 
 
-def _bind_to_own_libraries(draft: Path, root: Path) -> None:
+def _bind_slurm(draft: Path, root: Path) -> None:
+    plugins = next(draft.glob("usr/lib/*/slurm-wlm"))
+    programs = [_program(draft, name) for name in (*_PROGRAMS, *_ACCOUNTING_PROGRAMS)]
+    bind_to_own_libraries(draft, root, programs, [plugins, plugins.parent, *draft.glob("lib/*-linux-gnu")])
+    _patchelf("--remove-rpath", *(each for each in plugins.glob("*.so") if not each.is_symlink()))
+
+
+def bind_to_own_libraries(draft: Path, root: Path, programs: Sequence[Path], folders: Sequence[Path]) -> None:
     """Another Debian's programs need its C library, which must not reach the jobs through LD_LIBRARY_PATH."""
-    unpack(("patchelf",), tool := private_root("patchelf"), "patchelf")
-    patchelf, plugins = str(tool / "usr/bin/patchelf"), next(draft.glob("usr/lib/*/slurm-wlm"))
-    folders = [plugins, plugins.parent, *draft.glob("lib/*-linux-gnu")]
     loader = next(each for folder in folders for each in folder.glob("ld-linux*.so.*") if not each.is_symlink())
-    programs = [str(_program(draft, name)) for name in (*_PROGRAMS, *_ACCOUNTING_PROGRAMS)]
-    _run(patchelf, "--set-interpreter", str(root / loader.relative_to(draft)), *programs)
+    _patchelf("--set-interpreter", root / loader.relative_to(draft), *programs)
     # Unlike a RUNPATH, a program's RPATH also holds for the libraries that it loads, unless they have their own.
     search = ":".join(str(root / folder.relative_to(draft)) for folder in folders)
-    _run(patchelf, "--force-rpath", "--set-rpath", search, *programs)
-    _run(patchelf, "--remove-rpath", *(str(each) for each in plugins.glob("*.so") if not each.is_symlink()))
+    _patchelf("--force-rpath", "--set-rpath", search, *programs)
+
+
+def _patchelf(*arguments: str | Path) -> None:
+    unpack(("patchelf",), tool := private_root("patchelf"), "patchelf")
+    _run(str(tool / "usr/bin/patchelf"), *map(str, arguments))
 
 
 def private_root(of: str) -> Path:

@@ -7,7 +7,14 @@ mount -t proc proc /proc
 for module in /*.ko; do insmod "$module"; done
 mount -t tmpfs -o mode=755 root /new
 cd /new
-share() { mkdir -p "$2"; mount -t 9p -o trans=virtio,version=9p2000.L,ro,cache=loose,msize=512000 "$1" "$2"; }
+share() {
+    mkdir -p "$2"
+    if grep -q hostfs /proc/filesystems; then  # User-Mode Linux
+        mount -t hostfs -o "ro,/$1" "$1" "$2"
+    else
+        mount -t 9p -o trans=virtio,version=9p2000.L,ro,cache=loose,msize=512000 "$1" "$2"
+    fi
+}
 share host layers/host
 share packages layers/packages
 share root layers/root

@@ -62,7 +62,7 @@ def running(folder, **under_opt):
     """Each folder is shared as /opt/NAME. `simulator` is a virtual environment of this release, for the GPUs."""
     packages = tools.unpacked("guest", *PACKAGES)
     kernel = next(packages.glob("boot/vmlinuz-*"))
-    _write_initramfs(folder / "initramfs", packages)
+    write_initramfs(folder / "initramfs", packages, _indexed_modules(packages, folder), BOOT_MODULES)
     shutil.copytree(HERE / "root", folder / "root")
     (folder / "root/usr/local/lib").mkdir(parents=True, exist_ok=True)
     (folder / "root/usr/local/lib/libnvidia-ml.so.1").write_bytes(compiled_nvml())
@@ -97,23 +97,23 @@ def running(folder, **under_opt):
             qemu.kill()
 
 
-def _write_initramfs(archive, packages):
+def _indexed_modules(packages, scratch):
+    modules = next(packages.glob("**/lib/modules/*-amd64"))
+    if not (modules / "modules.dep").exists():
+        (depmod := scratch / "depmod").symlink_to(next(packages.glob("**/bin/kmod")))
+        libraries = ":".join(map(str, packages.glob("**/lib/*-linux-gnu")))
+        subprocess.run([depmod, "-b", modules.parents[2], modules.name], env={"LD_LIBRARY_PATH": libraries}, check=True)
+    return modules
+
+
+def write_initramfs(archive, packages, modules, wanted):
     tree = archive.with_name("early")
     tree.mkdir()
     busybox = shutil.copy(next(packages.glob("**/bin/busybox")), tree)
     shutil.copy(HERE / "init.sh", tree / "init")
-    modules = next(packages.glob("**/lib/modules/*-amd64"))
-    if not (modules / "modules.dep").exists():
-        depmod = tree / "depmod"
-        depmod.symlink_to(next(packages.glob("**/bin/kmod")))
-        libraries = ":".join(map(str, packages.glob("**/lib/*-linux-gnu")))
-        subprocess.run([depmod, "-b", modules.parents[2], modules.name], env={"LD_LIBRARY_PATH": libraries}, check=True)
-        depmod.unlink()
     needs = dict(line.split(":") for line in (modules / "modules.dep").read_text().splitlines())
     paths = {Path(path).name.partition(".")[0]: path for path in needs}
-    order = [
-        each for name in BOOT_MODULES if name in paths for each in (*needs[paths[name]].split()[::-1], paths[name])
-    ]
+    order = [each for name in wanted if name in paths for each in (*needs[paths[name]].split()[::-1], paths[name])]
     for number, path in enumerate(dict.fromkeys(order)):
         content = (modules / path).read_bytes()
         (tree / f"{number:02}.ko").write_bytes(lzma.decompress(content) if path.endswith(".xz") else content)

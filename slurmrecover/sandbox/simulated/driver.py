@@ -118,7 +118,7 @@ class Driver:
             gpu.need(fault.cure)
         if gpu.lost:
             hardware.show_presence(self.folder, gpu)
-        if self.server and number == signal.SIGKILL:
+        if (self.server or fault.hangs) and number == signal.SIGKILL:
             asyncio.get_running_loop().call_later(fault.linger, ranks.hit, victims, gpu.gres_indexes, fault.hangs)
         else:
             asyncio.get_running_loop().call_later(fault.linger, processes.kill, victims, number)

@@ -94,7 +94,7 @@ class Fault(NamedTuple):
     logged: bool
     announced: bool  # by NVML's events
     cure: Cure
-    hangs: bool = False  # on a server, the rank that it hits does, instead of getting an error
+    hangs: bool = False  # the rank that it hits does, instead of getting an error
 
 
 def messages_in(log: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a fault does to a job on a server: the rank on that GPU gets an error or hangs, and the others wait for it."""
+"""What a fault does to a job: the rank on that GPU gets an error or hangs, and the others wait for it."""
 
 import asyncio
 import contextlib

@@ -1,0 +1,164 @@
+"""What people do at the site: users submit and cancel, an admin evacuates, and a technician swaps GPUs."""
+
+import bisect
+import contextlib
+import random
+import subprocess
+import time
+from collections import Counter, defaultdict
+
+from hosts import AS_ADA, OUT, output, run
+from jobs import KINDS
+from judge import UNSAVED_SECONDS, Blow, Submission
+
+from slurmrecover.errors import SlurmRecoverError
+from slurmrecover.protocol import client
+from slurmrecover.protocol import daemon as wire
+
+QUEUED_JOBS, BOOT_SECONDS = 7, 5.0
+MIX = [*KINDS, "in-place", "two-nodes"]
+
+
+class Site:
+    def __init__(self, cluster, seed, steps, has_daemons):
+        self.cluster, self._steps, self._has_daemons = cluster, steps, has_daemons
+        self.submissions, self.cancels, self.blows, self.findings = [], {}, [], []
+        self.counts, self.slurms_own = Counter(), Counter()
+        self.away, self.is_without_controller = set(), False
+        self.worn = defaultdict(set)  # by node, the GPUs that a person may have to replace
+        self._chance, self._due, self._asked_at = random.Random(f"jobs {seed}"), [], 0.0
+        self._kinds = []  # that are still to come in this round
+        self._in_hand = set()  # nodes that the admin or the technician is at work on
+
+    def later(self, seconds, work):
+        bisect.insort(self._due, (time.time() + seconds, work), key=lambda each: each[0])
+
+    def begin(self, arguments, then=lambda: None):
+        """Runs a command of slurmrecover's on the head node, beside all else."""
+        with (OUT / "commands.log").open("a") as log:
+            print(time.strftime("%T"), "slurmrecover", arguments, file=log, flush=True)
+            command = subprocess.Popen(["slurmrecover", *arguments.split()], stdout=log, stderr=log)
+
+        def look():
+            then() if command.poll() is not None else self.later(1, look)
+
+        look()
+
+    def tend(self, submits=True):
+        """Returns whether anything is still under way."""
+        while self._due and self._due[0][0] < time.time():
+            self._due.pop(0)[1]()
+        for node in self.cluster.nodes.values():
+            if node.has_shut_down and node.name not in self.away:
+                self.counts["reboots by the daemon"] += 1
+                self.power_cycle(node, BOOT_SECONDS)
+        if self.is_without_controller:
+            return True
+        queue = [line.split(maxsplit=1) for line in output("squeue", "--noheader", "--format=%i %r").splitlines()]
+        if submits and len(queue) < QUEUED_JOBS:
+            self._submit()
+        listing = output("sinfo", "--noheader", "--Node", "--format=%N %T %E").splitlines()
+        out = [line.split(maxsplit=2) for line in listing if not line.endswith(" none")]
+        self._undo_slurms_own(queue, out)
+        for name, state, _ in out:
+            if state.startswith(("drained", "down")) and name not in self.away | self._in_hand and self._has_daemons:
+                with contextlib.suppress(SlurmRecoverError, OSError, IndexError):  # its daemon is away
+                    self._visit_if_asked(self.cluster.nodes[name])
+        return bool(queue or out or self._due)
+
+    def _submit(self):
+        self._kinds = self._kinds or self._chance.sample(MIX, len(MIX))
+        name, steps = self._kinds.pop() if self._has_daemons else "blind", self._chance.choice(self._steps)
+        job = Submission(f"{name}-{len(self.submissions)}", name, steps)
+        output(*AS_ADA, *KINDS[name].submission(job.name, steps))
+        self.submissions.append(job)
+        self._asked_at = time.time()
+
+    def cancel_one(self, node, chance):
+        if names := run("squeue", "--noheader", f"--nodelist={node}", "--format=%j").stdout.split():
+            said = run(*AS_ADA, "scancel", "--verbose", f"--name={(name := chance.choice(names))}").stderr
+            # Slurm refuses the cancel of a job that is between a failure and its requeue, and records nothing.
+            if said and "error" not in said:
+                self._asked_at = time.time()
+                self.cancels.setdefault(name, self._asked_at)
+
+    def wait_until_saved(self):
+        """So that a killed controller forgets what the daemons do, and none of the users' jobs or cancels."""
+        time.sleep(max(0, self._asked_at + UNSAVED_SECONDS - time.time()))
+
+    def kill_controller(self, seconds):
+        def start():
+            self.cluster.start_controller()
+            self.is_without_controller = False
+
+        self.counts["controllers killed"] += 1
+        self.cluster.kill_controller()
+        self.is_without_controller = True
+        self.later(seconds, start)
+
+    def power_cycle(self, node, seconds, then=lambda: None):
+        def power_on():
+            node.power_on()
+            self.away.discard(node.name)
+            then()
+
+        self.away.add(node.name)
+        node.power_off()
+        self.later(seconds, power_on)
+
+    def plug_in(self, node):
+        node.set_cable(is_in=True)
+        self.away.discard(node.name)
+
+    def evacuate(self, name, seconds):
+        def release():
+            records = run("sinfo", "-hN", f"--nodes={name}", "--format=%E").stdout + run("sinfo", "-T").stdout
+            if self.is_without_controller or name in self.away or not self.cluster.nodes[name].is_serving:
+                self.later(5, release)
+            elif "evacuated" in records or f"maintenance-{name}" in records:
+                self.begin(f"release {name}", then=lambda: self.later(5, release))
+
+        self.begin(f"evacuate {name} --reason BIOS", then=lambda: self.later(seconds, release))
+
+    def _incidents(self, node):
+        return client.ask(
+            wire.AskStatus(), wire.Status, path=node.root / wire.DEFAULT_SOCKET.relative_to("/")
+        ).incidents
+
+    def _visit_if_asked(self, node):
+        """He replaces the worn GPUs, which needs the power off, and then says so by `release`."""
+        if not (incidents := self._incidents(node)) or not all(each.phase == "kept-out" for each in incidents):
+            return
+        for each in incidents:
+            if "the reboot failed" in each.verdict or not any(
+                f"GPU {gpu} (" in each.summary for gpu in self.worn[node.name]
+            ):
+                self.findings.append(f"{node.name} was left to a person without need: {each.summary}; {each.verdict}")
+
+        def release():
+            if self.is_without_controller or node.name in self.away or not node.is_serving:
+                self.later(2, release)
+            else:
+                self.begin(f"release {node.name}", then=lambda: self.later(10, lambda: self._in_hand.remove(node.name)))
+
+        self.counts["visits of the technician"] += 1
+        for gpu in self.worn.pop(node.name, ()):
+            node.ask_driver("swap", gpu)
+        self._in_hand.add(node.name)
+        self.blows.append(Blow(time.time(), node.name, "technician"))
+        self.power_cycle(node, BOOT_SECONDS, then=release)
+
+    def _undo_slurms_own(self, queue, out):
+        """Each of these happens with no daemon running too, as --slurm-alone shows. Any other stays, as a finding."""
+        for name, _, reason in out:
+            if reason == "Duplicate jobid" and self.counts["controllers killed"]:
+                self.slurms_own["nodes drained for a job that a killed controller started twice"] += 1
+                run("scontrol", "update", f"NodeName={name}", "State=RESUME")
+            elif "unexpectedly rebooted" in reason and not self._has_daemons:
+                run("scontrol", "update", f"NodeName={name}", "State=RESUME")
+        for job in (job for job, reason in queue if reason.startswith("launch")):
+            number = run("squeue", "--noheader", f"--job={job}", "--format=%A").stdout.strip()
+            logs = (each.read_text(errors="replace") for each in OUT.glob("n?.log"))
+            if any(f"Job {number} already running, do not launch second copy" in log for log in logs):
+                self.slurms_own["jobs held that a killed controller started twice"] += 1
+                run("scontrol", "release", job)
