@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import click
@@ -12,12 +13,12 @@ from slurmrecover.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-FENCE = re.compile(r"^```(\w*)\n(.*?)^```\n", re.MULTILINE | re.DOTALL)
+FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```\n", re.MULTILINE | re.DOTALL)
 
 
 def blocks(language, page=None):
     texts = (each.read_text() for each in ([ROOT / page] if page else PAGES))
-    return [body for text in texts for kind, body in FENCE.findall(text) if kind == language]
+    return [textwrap.dedent(body) for text in texts for kind, body in FENCE.findall(text) if kind == language]
 
 
 def block(language, page, words):
