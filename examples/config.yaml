@@ -1,35 +1,35 @@
-# slurmrecover's settings. Every value here is the default; docs/config.md has the other keys.
-# After a change: slurmrecover config check FILE, then systemctl reload slurmrecover
+# slurmrecover's settings. All values shown are the defaults. docs/config.md lists every key.
+# After a change, run: slurmrecover config check && systemctl reload slurmrecover
 
-# observe: record what would be done. act: do it. paused: as observe, for a while.
+# observe: only log what the daemon would do. act: drain, requeue and repair. paused: stop acting for now.
 mode: observe
 
-# What the mode "act" may do.
+# What the daemon may do in "act" mode.
 actions:
   drain: true
   requeue: true
   reset: true
-  reload: false  # the driver, when a reset is no cure
-  reboot: false  # through Slurm's RebootProgram
-  offline_pages: false
-  steer: false  # raise the Weight of a node with a poor health score
-  partitions: []  # empty: all of them
+  reload: false  # reload the NVIDIA driver if a GPU reset does not help
+  reboot: false  # reboot the node; needs RebootProgram in slurm.conf
+  offline_pages: false  # take faulty pages of host memory offline
+  steer: false  # raise the Weight of an unhealthy node, so that Slurm uses it last
+  partitions: []  # act only in these partitions; empty means all
 
-# Nodes that may be drained at once: the larger of the two.
+# How many nodes in the cluster may be drained at once. The larger of the two limits applies.
 budgets:
   drains: 2
   drain_percent: 5
 
 repair:
-  # What keeps the GPUs open, and may be stopped for a reset. slurmrecover doctor names yours.
-  holders: []  # beside DCGM, the persistence daemon and the other usual ones, such as [telegraf]
-  probation: 24h
+  # Services to stop before a GPU reset, such as [telegraf]. slurmrecover doctor lists any that you need.
+  holders: []  # DCGM, nvidia-persistenced and the other usual ones are handled automatically
+  probation: 24h  # a new fault this soon after a repair leads to a stronger repair
 
 jobs:
-  consent: requeue  # or "recover": only jobs submitted with --recover or --comment=recover
-  restarts: 5
-  max_grace: 10m
-  hold_limit: 5m
+  consent: requeue  # or "recover": restart only jobs submitted with --recover or --comment=recover
+  restarts: 5  # restarts in a row without progress, before the job is held
+  max_grace: 10m  # the longest time to save that a job may request
+  hold_limit: 5m  # with no spare node, how long a job's nodes stay reserved during the repair
 
 slurm:
   # bin: /opt/slurm/bin  # if Slurm's commands are not on systemd's PATH

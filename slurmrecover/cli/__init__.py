@@ -44,6 +44,6 @@ class _LazyGroup(click.Group):
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(VERSION, prog_name="slurmrecover")
 def main() -> None:
-    """Recovers Slurm jobs and nodes from GPU faults."""
+    """Recover Slurm jobs and nodes from GPU faults."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a path is printed as its own bytes, in any locale
         sys.stdout.reconfigure(errors="surrogateescape")

@@ -13,8 +13,16 @@ from slurmrecover.slurm.errors import SlurmError
 
 
 @click.command()
-@click.option("--output", default=plugin.DEFAULT_PATH, show_default=True, type=click.Path(path_type=Path))
-@click.option("--include", type=click.Path(exists=True, path_type=Path), help="The folder above slurm/spank.h.")
+@click.option(
+    "--output",
+    default=plugin.DEFAULT_PATH,
+    show_default=True,
+    type=click.Path(path_type=Path),
+    help="Where to write the plugin.",
+)
+@click.option(
+    "--include", type=click.Path(exists=True, path_type=Path), help="The include folder that contains slurm/spank.h."
+)
 def build_plugin(output: Path, include: Path | None) -> None:
     """Build the SPANK plugin that adds --recover to sbatch."""
     scontrol, installed = None, None

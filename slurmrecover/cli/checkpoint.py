@@ -20,13 +20,15 @@ from slurmrecover.system.text import local_time, warn
 _directory = click.argument("directory", type=click.Path(path_type=Path))
 _step = click.argument("step", type=click.IntRange(0))
 _attempt = click.option(
-    "--attempt", type=click.IntRange(1), help="Of several with that step. By default, the current run's."
+    "--attempt",
+    type=click.IntRange(1),
+    help="Which run's step to use, if several saved it. By default, the current run's.",
 )
 
 
 @click.group()
 def checkpoint() -> None:
-    """Look into a Checkpointer's folder, pin its steps, or roll it back."""
+    """List, verify, export, pin or roll back checkpoints."""
 
 
 @checkpoint.command("list")
@@ -39,10 +41,10 @@ def list_steps(directory: Path, as_json: bool) -> None:
 
 @checkpoint.command()
 @_directory
-@click.option("--step", type=click.IntRange(0), help="Only this step.")
+@click.option("--step", type=click.IntRange(0), help="Verify only this step.")
 @json_option
 def verify(directory: Path, step: int | None, as_json: bool) -> None:
-    """Read every byte against its checksum. Exits with 1 if a step is damaged, or if none can be used."""
+    """Verify all checksums. Exits with 1 if a step is damaged, or if none is usable."""
     folder = open_folder(directory)
     listed, known = survey(folder, step), set[Path]()
     with progress_bar("Verifying", sum(each.size for each in listed if each.condition.is_whole)) as advance:
@@ -61,12 +63,16 @@ def verify(directory: Path, step: int | None, as_json: bool) -> None:
     "--format",
     "kind",
     type=click.Choice(["safetensors", "peft", "dcp"]),
-    help="By default peft for a PeftModel, unless OUT is another .safetensors file, and otherwise safetensors.",
+    help="By default, peft for a PeftModel (unless OUT names a .safetensors file), and otherwise safetensors.",
 )
-@click.option("--key", help="The state's key to export. By default 'model' or the only module, and for dcp all.")
-@click.option("--step", type=click.IntRange(0), help="By default the newest.")
+@click.option(
+    "--key", help="The key of the state to export. By default, 'model' or the only module; for dcp, all keys."
+)
+@click.option("--step", type=click.IntRange(0), help="The step to export. By default, the newest.")
 @_attempt
-@click.option("--rank", type=click.IntRange(0), help="Only this rank's, for state that is each rank's own.")
+@click.option(
+    "--rank", type=click.IntRange(0), help="Export only this rank's values, for state that differs between ranks."
+)
 @click.option("--force", is_flag=True, help="Replace OUT if it exists.")
 def export(
     directory: Path,
@@ -78,7 +84,7 @@ def export(
     rank: int | None,
     force: bool,
 ) -> None:
-    """Join the shards into one safetensors file, a PEFT adapter or a DCP folder. OUT may be a model's folder."""
+    """Export a checkpoint as one safetensors file, a PEFT adapter or a DCP folder. OUT may be a model's folder."""
     folder = open_folder(directory)
     listed = [each for each in survey(folder, step) if attempt in (None, each.attempt)]
     try:
@@ -106,7 +112,7 @@ def export(
 @_step
 @_attempt
 def pin(directory: Path, step: int, attempt: int | None) -> None:
-    """Keep a step for good. The job may be running."""
+    """Protect a step from deletion. This is safe while the job runs."""
     (folder := open_folder(directory)).run_io(inspect.pin, folder, step, attempt)
     click.echo(f"Step {step} is pinned.")
 
@@ -116,7 +122,7 @@ def pin(directory: Path, step: int, attempt: int | None) -> None:
 @_step
 @_attempt
 def unpin(directory: Path, step: int, attempt: int | None) -> None:
-    """Let a pinned step go. The job's next checkpoint removes it, unless it is kept for another reason."""
+    """Allow a pinned step to be deleted. The job's next checkpoint deletes it, unless another rule keeps it."""
     (folder := open_folder(directory)).run_io(inspect.unpin, folder, step, attempt)
     click.echo(f"Step {step} is no longer pinned.")
 
@@ -126,7 +132,7 @@ def unpin(directory: Path, step: int, attempt: int | None) -> None:
 @_step
 @_attempt
 def rollback(directory: Path, step: int, attempt: int | None) -> None:
-    """Have the next run resume after this step. Nothing is deleted: the later steps are pinned."""
+    """Make the next run resume after STEP. Nothing is deleted: the later steps are pinned."""
     later = (folder := open_folder(directory)).run_io(inspect.roll_back, folder, step, attempt)
     click.echo(f"The next run resumes after step {step}" + (f", and {describe_pins(later)}" if later else "."))
 

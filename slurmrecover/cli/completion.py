@@ -7,7 +7,7 @@ SHELLS = ("bash", "zsh", "fish")
 @click.command()
 @click.argument("shell", type=click.Choice(SHELLS))
 def completion(shell: str) -> None:
-    """Print the completion script for a shell. `install` lays these out by itself."""
+    """Print the completion script for a shell. `install` already installs these scripts."""
     click.echo(script_for(shell))
 
 

@@ -13,13 +13,13 @@ from slurmrecover.rules.book import Rulebook
 
 @click.group()
 def config() -> None:
-    """Work with the daemon's config file."""
+    """Validate or reload the daemon's config file."""
 
 
 @config.command()
 @click.argument("file", default=DEFAULT_PATH, type=click.Path(path_type=Path))
 def check(file: Path) -> None:
-    """Say what is wrong with FILE, or with the installed config."""
+    """Validate FILE, or the installed config, and report each error."""
     settings = load(file)
     Rulebook(settings.rules)
     try:
@@ -33,7 +33,7 @@ def check(file: Path) -> None:
 
 @config.command()
 def reload() -> None:
-    """Have this node's daemon read its config again. If it is wrong, the old one stays in force."""
+    """Make this node's daemon reload its config. If the new config is invalid, the daemon keeps the old one."""
     reloaded = client.ask(wire.Reload(), wire.Reloaded)
     left = reloaded.needs_restart
     click.echo("Reloaded the config." + (f" Changes under {', '.join(left)} need a restart." if left else ""))

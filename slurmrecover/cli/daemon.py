@@ -7,9 +7,11 @@ from slurmrecover.config import loader
 
 
 @click.command()
-@click.option("--config", "path", type=click.Path(path_type=Path), help=f"[default: {loader.DEFAULT_PATH}]")
+@click.option(
+    "--config", "path", type=click.Path(path_type=Path), help=f"The config file.  [default: {loader.DEFAULT_PATH}]"
+)
 def daemon(path: Path | None) -> None:
-    """Watch this node's GPUs, and recover from their faults."""
+    """Run the daemon, which monitors this node's GPUs and recovers from faults."""
     # structlog loads rich if it can, for colours that we do not use. That is a sixth of the start, and 3 MB.
     sys.modules["rich"] = None  # type: ignore[assignment]
     from slurmrecover.daemon.main import run

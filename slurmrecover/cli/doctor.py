@@ -12,7 +12,7 @@ from slurmrecover.system.text import printable
 @config_option
 @json_option
 def doctor(config_file: Path | None, as_json: bool) -> None:
-    """Check each link of a recovery on this node, and say how to fix it. Exits with 1 if there is a problem."""
+    """Check this node's setup, and suggest a fix for each problem. Exits with 1 if there is a problem."""
     findings = examine(config_file)
     problems = sum(finding.level == "problem" for finding in findings)
     if as_json:

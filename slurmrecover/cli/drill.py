@@ -16,15 +16,17 @@ _MARKS = {True: "ok", False: "FAILED", None: "-"}
 
 @click.command()
 @click.argument("words", metavar="[JOB | -- SBATCH_OPTION...]", nargs=-1)
-@click.option("--user", help="Run the drill's own job as this user.  [default: the caller of sudo, or root]")
-@click.option("--wait", default=300.0, show_default=True, type=click.FloatRange(1), help="Seconds for each stage.")
+@click.option("--user", help="Run the test job as this user.  [default: the user who called sudo, or root]")
+@click.option(
+    "--wait", default=300.0, show_default=True, type=click.FloatRange(1), help="The timeout for each stage, in seconds."
+)
 @click.option("--trigger", type=click.IntRange(0, 2**32), hidden=True)
 @json_option
 def drill(words: tuple[str, ...], user: str | None, wait: float, trigger: int | None, as_json: bool) -> None:
-    """Rehearse a recovery with a marked fault. No device is touched.
+    """Test a recovery with a fake fault. No GPU is touched.
 
-    Without JOB, root drills this node with a small job of its own. With JOB, a running job of yours is really
-    stopped and requeued, and nothing happens to its nodes.
+    Without JOB, root tests this node with a small test job. With JOB, that running job of yours is really stopped and
+    requeued, but its nodes are not drained.
     """
     if trigger is not None:
         client.ask(wire.Drill(trigger), wire.Done)

@@ -13,15 +13,20 @@ from slurmrecover.system.text import counted
 
 @click.command()
 @click.argument("nodes", metavar="NODELIST", nargs=-1, required=True, callback=targets.parse)
-@click.option("--reason", required=True, callback=targets.parse_reason, help="For sinfo, and for the jobs' owners.")
-@click.option("--wait", is_flag=True, help="Return only once no job is left on them.")
-@click.option("--dry-run", is_flag=True, help="Change nothing, and say which jobs would move.")
+@click.option(
+    "--reason",
+    required=True,
+    callback=targets.parse_reason,
+    help="The drain reason, shown in sinfo and to the jobs' owners.",
+)
+@click.option("--wait", is_flag=True, help="Wait until no job is left on the nodes.")
+@click.option("--dry-run", is_flag=True, help="Change nothing, and show which jobs would be moved.")
 @json_option
 def evacuate(nodes: list[str], reason: str, wait: bool, dry_run: bool, as_json: bool) -> None:
     """Drain nodes for maintenance, and move their jobs without losing a step.
 
-    A job that can save is requeued at the step that it has saved, also if it must then wait for nodes. Any other job
-    is left running. `slurmrecover release NODELIST` gives the nodes back.
+    A job that can checkpoint saves and is requeued, even if it must then wait for free nodes. Other jobs keep running.
+    Afterwards, `slurmrecover release NODELIST` resumes the nodes.
     """
 
     def say(text: str) -> None:

@@ -44,15 +44,22 @@ def _job(_context: click.Context, _parameter: click.Parameter, name: str | None)
 
 @click.command()
 @targets.nodes_argument
-@click.option("-n", "--last", type=click.IntRange(1, wire.MAX_EVENTS), help="At most so many.  [default: 100]")
-@click.option("--since", metavar="TIME", callback=_moment, help="Such as 2h, 7d or '2026-03-01 14:30'.")
-@click.option("--job", metavar="JOB", callback=_job, help="Only those about this job.")
-@click.option("-f", "--follow", is_flag=True, help="Go on to show new ones as they come.")
+@click.option(
+    "-n", "--last", type=click.IntRange(1, wire.MAX_EVENTS), help="Show at most this many events.  [default: 100]"
+)
+@click.option(
+    "--since",
+    metavar="TIME",
+    callback=_moment,
+    help="Show events since this time, such as 2h, 7d or '2026-03-01 14:30'.",
+)
+@click.option("--job", metavar="JOB", callback=_job, help="Show only events about this job.")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing new events as they happen.")
 @json_option
 def events(nodes: list[str], last: int | None, since: float, job: int | None, follow: bool, as_json: bool) -> None:
-    """Show what nodes' daemons saw and decided, oldest first.
+    """Show the log of faults and the daemon's actions, oldest first.
 
-    Without NODELIST, it is this node's.
+    NODELIST defaults to this node.
     """
     if follow and len(nodes) > journals.MAX_FOLLOWED:
         raise click.UsageError(f"At most {journals.MAX_FOLLOWED} nodes can be followed; for more, use the webhook.")

@@ -9,7 +9,7 @@ from slurmrecover.config import loader
 @click.argument("job")
 @json_option
 def explain(job: str, as_json: bool) -> None:
-    """Say which faults hit JOB, and how it was recovered."""
+    """Show why JOB was interrupted, and how it was recovered."""
     explanation = explaining.explain(job, loader.load_leniently())
     if as_json:
         print_json(explanation)

@@ -17,17 +17,29 @@ _ACTIONS = [each.value for each in Remedy if each not in (Remedy.RESET_WHEN_IDLE
 @click.command()
 @click.argument("part")
 @click.argument("command", metavar="[-- COMMAND...]", nargs=-1)
-@click.option("--action", type=click.Choice(_ACTIONS), help="What the fault calls for.")
-@click.option("--reason", callback=targets.parse_reason, help="What is wrong.  [default: what COMMAND has printed]")
-@click.option("--name", default="Site check", show_default=True, help="Of the check, in place of an Xid's number.")
+@click.option("--action", type=click.Choice(_ACTIONS), help="What the daemon should do about the fault.")
+@click.option("--reason", callback=targets.parse_reason, help="What is wrong.  [default: the output of COMMAND]")
 @click.option(
-    "--still-works", is_flag=True, help="Kill no job: move those that lose nothing by it, when there is room."
+    "--name", default="Site check", show_default=True, help="The name of your check, shown in place of an Xid number."
 )
-@click.option("--clear", is_flag=True, help="The check passes again, so verify and return a node that it has drained.")
 @click.option(
-    "--timeout", default=60.0, show_default=True, type=click.FloatRange(0.1, 86400), help="Seconds for COMMAND."
+    "--still-works", is_flag=True, help="Kill no jobs. Move those that can checkpoint when another node is free."
 )
-@click.option("--nodes", metavar="NODELIST", multiple=True, callback=targets.parse, help="In place of this node.")
+@click.option("--clear", is_flag=True, help="Clear this check's fault, then verify and resume the node.")
+@click.option(
+    "--timeout",
+    default=60.0,
+    show_default=True,
+    type=click.FloatRange(0.1, 86400),
+    help="The timeout for COMMAND, in seconds.",
+)
+@click.option(
+    "--nodes",
+    metavar="NODELIST",
+    multiple=True,
+    callback=targets.parse,
+    help="Raise the fault on these nodes instead of this one.",
+)
 @json_option
 def fault(
     part: str,
@@ -41,10 +53,10 @@ def fault(
     nodes: list[str],
     as_json: bool,
 ) -> None:
-    """Raise a fault from a check of your own, which is then treated as an Xid is.
+    """Raise a fault from your own health check, to be handled like an Xid.
 
-    PART is a GPU's index, UUID or PCI address, or `node`, or a word for anything else that the whole node needs.
-    With COMMAND, the fault is raised if that fails or hangs, and cleared if it passes; the exit status is then 1 or 0.
+    PART is a GPU's index, UUID or PCI address. `node`, or any other word, means the whole node. With COMMAND, the fault
+    is raised if COMMAND fails or hangs (exit status 1), and cleared if it passes (exit status 0).
 
     \b
       slurmrecover fault 3 --action reset-gpu --reason "dcgmi diag fails"

@@ -31,7 +31,7 @@ _database_option = click.option(
     envvar="SLURMRECOVER_DB",
     show_default="the service's file, or else ./fleet.sqlite",
     show_envvar=True,
-    help="A file, sqlite:///FILE or postgresql://USER@HOST/DATABASE.",
+    help="The database: a file, sqlite:///FILE or postgresql://USER@HOST/DATABASE.",
 )
 
 
@@ -56,14 +56,14 @@ def _names(patterns: tuple[str, ...]) -> list[str]:
 @click.group()
 @click.pass_context
 def fleet(context: click.Context) -> None:
-    """Collect all nodes' faults and health, and show them on a dashboard."""
+    """Collect faults and health data from all nodes, and show them on a dashboard."""
     if context.invoked_subcommand not in ("status", "summary", "token"):
         require_extra()
 
 
 @fleet.command()
 def unit() -> None:
-    """Print the collector's systemd unit, for this installation."""
+    """Print a systemd unit that runs the collector from this installation."""
     click.echo(
         bundled("systemd/slurmrecover-fleet.service").read_text().replace(UNITS_PYTHON, sys.executable), nl=False
     )
@@ -71,52 +71,66 @@ def unit() -> None:
 
 @fleet.command()
 @_database_option
-@click.option("--port", type=click.IntRange(0, 65535), default=9878, show_default=True)
+@click.option("--port", type=click.IntRange(0, 65535), default=9878, show_default=True, help="The port to listen on.")
 @click.option(
     "--address",
     default="127.0.0.1",
     show_default=True,
-    help="Any but loopback needs TLS, and --credentials or --munge.",
+    help="The address to listen on. Any except loopback needs TLS, and --credentials or --munge.",
 )
-@click.option("--credentials", type=_FILE, help="The file that fleet token writes.")
+@click.option("--credentials", type=_FILE, help="The credentials file written by fleet token.")
 @click.option(
-    "--munge", is_flag=True, help="Take MUNGE credentials: root's to report, and a user's for their own jobs."
+    "--munge", is_flag=True, help="Accept MUNGE credentials. Root may report, and users may read their own jobs."
 )
-@click.option("--munge-socket", metavar="PATH", help="Of munged, if it is not MUNGE's default.")
+@click.option("--munge-socket", metavar="PATH", help="The socket of munged, if it is not MUNGE's default.")
 @click.option(
-    "--tls-name", metavar="HOST", help="Serve HTTPS with a certificate of its own, HOST.crt, which it makes once."
+    "--tls-name",
+    metavar="HOST",
+    help="Serve HTTPS with a self-signed certificate, HOST.crt, created at the first start.",
 )
-@click.option("--tls-cert", type=_FILE, help="Or with this PEM certificate chain.")
-@click.option("--tls-key", type=_FILE, help="Its key, unless that is in the same file.")
-@click.option("--allow-http", is_flag=True, help="Serve a network without TLS, where others can read the tokens.")
+@click.option("--tls-cert", type=_FILE, help="Serve HTTPS with this PEM certificate chain.")
+@click.option("--tls-key", type=_FILE, help="The certificate's private key, if it is in a separate file.")
+@click.option("--allow-http", is_flag=True, help="Allow plain HTTP on a network. Others can then read the tokens.")
 @click.option(
     "--slurm-interval",
     type=click.FloatRange(0, 300),
     default=60,
     show_default=True,
     metavar="SECONDS",
-    help="How often to ask Slurm which nodes are out. 0 is never.",
+    help="How often to ask Slurm for drained and down nodes. 0 means never.",
 )
 @click.option(
     "--webhook-url-file",
     metavar="FILE",
-    help="Post all nodes' incidents to the URL in it, or in $SLURMRECOVER_WEBHOOK_URL.",
+    help="A file with a webhook URL for all nodes' incidents. Or set $SLURMRECOVER_WEBHOOK_URL.",
 )
-@click.option("--webhook-token-file", metavar="FILE", help="A bearer token for it.")
-@click.option("--webhook-send", type=click.Choice(["incidents", "alerts"]), default="incidents", show_default=True)
-@click.option("--webhook-format", type=click.Choice(["auto", "json", "slack"]), default="auto", show_default=True)
+@click.option("--webhook-token-file", metavar="FILE", help="A file with a bearer token for the webhook.")
+@click.option(
+    "--webhook-send",
+    type=click.Choice(["incidents", "alerts"]),
+    default="incidents",
+    show_default=True,
+    help="Post all incidents, or only the alerts that need a person.",
+)
+@click.option(
+    "--webhook-format",
+    type=click.Choice(["auto", "json", "slack"]),
+    default="auto",
+    show_default=True,
+    help="Post JSON, or only text for Slack. auto chooses by the URL.",
+)
 @click.option(
     "--webhook-delay",
     type=click.FloatRange(0.1, 300),
     default=10,
     show_default=True,
     metavar="SECONDS",
-    help="A message is posted once no event has come for so long.",
+    help="Post a message once no event has arrived for this long.",
 )
-@_days_option("samples", 1, 0.01, "For each minute's samples.")
-@_days_option("hours", 7, 1, "For hourly sums.")
-@_days_option("events", 90, 1, "For timelines.")
-@_days_option("history", None, 1, "For faults, interruptions and daily sums.  [default: for ever]")
+@_days_option("samples", 1, 0.01, "How long to keep per-minute samples.")
+@_days_option("hours", 7, 1, "How long to keep hourly totals.")
+@_days_option("events", 90, 1, "How long to keep timelines.")
+@_days_option("history", None, 1, "How long to keep faults, interruptions and daily totals.  [default: forever]")
 def serve(location: str, port: int, address: str, credentials: Path | None, **options: Any) -> None:
     """Run the collector and its dashboard."""
     from slurmrecover.fleet import serving
@@ -147,12 +161,23 @@ def _certificate(name: str | None, cert: Path | None, key: Path | None) -> tuple
 
 
 @fleet.command()
-@click.option("--credentials", type=_FILE, required=True, help="The collector's file, which is made if need be.")
-@click.option("--node", "nodes", multiple=True, metavar="NAMES", help="A node, or a list such as 'gpu[001-128]'.")
-@click.option("--viewer", "viewers", multiple=True, metavar="NAME", help="A person or a program that may look.")
-@click.option("-o", "--output", type=click.Path(file_okay=False, path_type=Path), help="A folder for NAME.token files.")
+@click.option(
+    "--credentials", type=_FILE, required=True, help="The collector's credentials file. It is created if missing."
+)
+@click.option(
+    "--node", "nodes", multiple=True, metavar="NAMES", help="Create tokens for these nodes, such as 'gpu[001-128]'."
+)
+@click.option(
+    "--viewer", "viewers", multiple=True, metavar="NAME", help="Create a read-only token for this person or program."
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Write the tokens to NAME.token files in this folder.",
+)
 def token(credentials: Path, nodes: tuple[str, ...], viewers: tuple[str, ...], output: Path | None) -> None:
-    """Make tokens for nodes or viewers. Each replaces its owner's last one, and is shown only now."""
+    """Create tokens for nodes or viewers. A new token replaces the old one, and is shown only once."""
     from slurmrecover.fleet.credentials import Identity, issue
 
     owners = [*(Identity("node", name) for name in _names(nodes)), *(Identity("viewer", name) for name in viewers)]
@@ -177,17 +202,22 @@ def _page_options(command: _Command) -> _Command:
     options = [
         _database_option,
         click.option(
-            "--url", envvar="SLURMRECOVER_FLEET_URL", show_envvar=True, help="Ask this collector, not a database."
+            "--url",
+            envvar="SLURMRECOVER_FLEET_URL",
+            show_envvar=True,
+            help="Query the collector at this URL instead of a database.",
         ),
         click.option(
             "--token-file",
             envvar="SLURMRECOVER_FLEET_TOKEN_FILE",
             show_envvar=True,
-            help="A viewer's. Root may use MUNGE instead, where fleet.munge is set.",
+            help="A file with a viewer token. If fleet.munge is set, root needs none.",
         ),
-        click.option("--ca-file", help="Who signed the collector's certificate.  [default: fleet.ca_file]"),
-        click.option("--allow-http", is_flag=True, help="Send the token without TLS."),
-        click.option("--rows", type=click.IntRange(1), default=20, show_default=True, help="Of each table."),
+        click.option("--ca-file", help="The CA that signed the collector's certificate.  [default: fleet.ca_file]"),
+        click.option("--allow-http", is_flag=True, help="Allow sending the token without TLS."),
+        click.option(
+            "--rows", type=click.IntRange(1), default=20, show_default=True, help="How many rows of each table to show."
+        ),
         json_option,
     ]
     return reduce(lambda decorated, option: option(decorated), reversed(options), command)
@@ -235,9 +265,16 @@ def status(**options: Any) -> None:
 
 @fleet.command()
 @_page_options
-@click.option("--range", "span", type=click.Choice(["24h", "7d", "30d", "90d"]), default="7d", show_default=True)
+@click.option(
+    "--range",
+    "span",
+    type=click.Choice(["24h", "7d", "30d", "90d"]),
+    default="7d",
+    show_default=True,
+    help="The period to summarise.",
+)
 def summary(span: str, **options: Any) -> None:
-    """Sum up the last week: its faults, their cost, whose jobs they hit, and what is still out."""
+    """Summarise the last week: faults, their cost, the affected jobs, and nodes still out of service."""
     _show("summary", {"range": span}, **options)
 
 
@@ -245,7 +282,7 @@ def summary(span: str, **options: Any) -> None:
 @_database_option
 @click.argument("nodes", nargs=-1, required=True)
 def retire(location: str, nodes: tuple[str, ...]) -> None:
-    """Expect no more reports from NODES. Their history stays."""
+    """Stop expecting reports from NODES. Their history is kept."""
     from slurmrecover.fleet.store import retention
     from slurmrecover.fleet.store.database import Database
 
@@ -256,24 +293,28 @@ def retire(location: str, nodes: tuple[str, ...]) -> None:
 @fleet.command("import")
 @_database_option
 @click.argument("names", metavar="FILE...", nargs=-1, required=True)
-@click.option("--fleet-size", type=click.IntRange(1, 10**6), help="The nodes that the files cover, well ones too.")
-@click.option("--gpus", type=click.IntRange(1, 64), help="In each node.  [default: 8]")
-@click.option("--model", help="Of those GPUs.")
-@click.option("--zone")
-@click.option("--region")
-@click.option("--node", help="For a log that names no host.")
-@click.option("--start", metavar="TIME", help="When a trace began, or the boot of a log without dates.")
-@click.option("--dates", type=click.Choice(["dmy", "mdy"]), help="How to read 01/02/2025.")
-@click.option("--timezone", metavar="NAME", help="Of times that name none, such as UTC.  [default: this machine's]")
+@click.option(
+    "--fleet-size", type=click.IntRange(1, 10**6), help="How many nodes the files cover, including healthy ones."
+)
+@click.option("--gpus", type=click.IntRange(1, 64), help="GPUs per node.  [default: 8]")
+@click.option("--model", help="The GPU model of those nodes.")
+@click.option("--zone", help="The zone of those nodes.")
+@click.option("--region", help="The region of those nodes.")
+@click.option("--node", help="The node name, for a log that has no host names.")
+@click.option("--start", metavar="TIME", help="The start time of a trace, or the boot time of a log without dates.")
+@click.option("--dates", type=click.Choice(["dmy", "mdy"]), help="How to read an ambiguous date such as 01/02/2025.")
+@click.option(
+    "--timezone", metavar="NAME", help="The zone for times that have none, such as UTC.  [default: this machine's]"
+)
 @click.option(
     "--replace",
     "replaces",
     type=click.IntRange(1, 10**9),
     multiple=True,
     metavar="IMPORT",
-    help="Take this one's place.",
+    help="Replace the import with this number.",
 )
-@click.option("--add", is_flag=True, help="Replace no import, even one that these files seem to correct.")
+@click.option("--add", is_flag=True, help="Do not replace any import, even one that these files seem to correct.")
 def import_(
     location: str,
     names: tuple[str, ...],
@@ -287,7 +328,7 @@ def import_(
     add: bool,
     **labels: str | None,
 ) -> None:
-    """Load past faults from kernel logs, a CSV or a trace. A corrected import replaces the first."""
+    """Import past faults from kernel logs, a CSV or a trace. A corrected import replaces the earlier one."""
     from slurmrecover.fleet.importing import dates as reading
     from slurmrecover.fleet.importing import files, past
     from slurmrecover.fleet.store.database import Database
@@ -315,7 +356,7 @@ def import_(
 @_database_option
 @json_option
 def imports(location: str, as_json: bool) -> None:
-    """List the imports that are in force."""
+    """List the active imports."""
     from slurmrecover.admin.health_text import table
     from slurmrecover.fleet.importing import past
     from slurmrecover.fleet.store.database import Database
@@ -334,7 +375,7 @@ def imports(location: str, as_json: bool) -> None:
 @_database_option
 @click.argument("number", type=click.IntRange(1, 10**9), required=False)
 def undo_import(location: str, number: int | None) -> None:
-    """Take an import back, by default the last. One that it has replaced is in force again."""
+    """Undo an import, by default the last one. Any import that it replaced becomes active again."""
     from slurmrecover.fleet.store.database import Database
     from slurmrecover.fleet.store.imports import undo
 

@@ -13,21 +13,29 @@ from slurmrecover.errors import SlurmRecoverError
 
 @click.group()
 def golden() -> None:
-    """Keep what a good node of each kind looks like."""
+    """Record the expected hardware and firmware for each node type."""
 
 
 @golden.command()
-@click.option("--kind", metavar="NAME", help="A name for this kind of node.  [default: from its GPUs]")
-@click.option("--nodes", multiple=True, metavar="PATTERN", help="Only for nodes whose name fits, such as 'a100-*'.")
+@click.option("--kind", metavar="NAME", help="A name for this node type.  [default: derived from its GPUs]")
 @click.option(
-    "-o", "--output", type=click.Path(dir_okay=False, allow_dash=True, path_type=Path), help="The file, or -."
+    "--nodes",
+    multiple=True,
+    metavar="PATTERN",
+    help="Apply it only to nodes that match this pattern, such as 'a100-*'.",
 )
-@click.option("--force", is_flag=True, help="Although this node fails its check, or a GPU cannot be read.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
+    help="The file to write, or - for standard output.",
+)
+@click.option("--force", is_flag=True, help="Record this node even if it fails the checklist, or a GPU cannot be read.")
 @config_option
 def capture(
     kind: str | None, nodes: tuple[str, ...], output: Path | None, force: bool, config_file: Path | None
 ) -> None:
-    """Take this node as the measure of its kind. The file's other kinds stay."""
+    """Record this node as the reference for its node type. Other types in the file are kept."""
     if ranged := [each for each in nodes if re.search(r",|\[[^]]*([0-9]{2}-|-[0-9]{2})", each)]:
         raise click.UsageError(
             f"{ranged[0]!r} is a list of Slurm's; give --nodes once for each pattern, such as 'gpu0*'."

@@ -10,7 +10,9 @@ from slurmrecover.protocol import client
 from slurmrecover.protocol import daemon as wire
 from slurmrecover.system.text import printable
 
-_cached_option = click.option("--cached", is_flag=True, help="Use the daemon's last sample, as all but root do.")
+_cached_option = click.option(
+    "--cached", is_flag=True, help="Use the daemon's last sample. For users other than root, this is always on."
+)
 
 
 @click.command()
@@ -19,7 +21,7 @@ _cached_option = click.option("--cached", is_flag=True, help="Use the daemon's l
 @config_option
 @json_option
 def health(cached: bool, samples: int | None, config_file: Path | None, as_json: bool) -> None:
-    """Show this node's and each GPU's health score, what adds to it, and what to do."""
+    """Show the health scores of this node and its GPUs, their causes, and what to do."""
     if samples:
         _print_samples(samples)
         return
@@ -39,13 +41,11 @@ def _print_samples(count: int) -> None:
 
 @click.command()
 @_cached_option
-@click.option(
-    "--drain", is_flag=True, help="Have the daemon drain the node at a failure, and return it once it passes."
-)
+@click.option("--drain", is_flag=True, help="Drain the node if a check fails, and resume it once the checks pass.")
 @config_option
 @json_option
 def check(cached: bool, drain: bool, config_file: Path | None, as_json: bool) -> None:
-    """Go through the checklist of a GPU node. Exits with 1 at a failure, and with 0 for advice."""
+    """Run the health checklist on this node. Exits with 1 if a check fails, but not for advice."""
     if drain and (cached or config_file):
         raise click.UsageError(
             "--drain has the daemon look afresh, by its own config; leave out --cached and --config."

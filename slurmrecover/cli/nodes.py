@@ -13,7 +13,7 @@ from slurmrecover.slurm.commands import SlurmCommands
 @targets.nodes_argument
 @json_option
 def nodes(nodes: list[str], as_json: bool) -> None:
-    """List the nodes that are out of service, why, and what comes next."""
+    """List drained and down nodes, with the reason and the next action."""
     wanted = set(nodes)
     found = [
         each for each in asyncio.run(list_out(SlurmCommands(slurm_settings()))) if not nodes or each.node in wanted

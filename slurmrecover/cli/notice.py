@@ -7,11 +7,11 @@ from slurmrecover.job.notice import acknowledge, last_interruption, stop_notice
 
 
 @click.command()
-@click.option("--ack", is_flag=True, help="Say that the job has saved, and can be requeued now.")
+@click.option("--ack", is_flag=True, help="Report that the job has saved, and can be requeued now.")
 @click.option("--last", is_flag=True, help="Print the job's latest interruption, as JSON.")
 @json_option
 def notice(ack: bool, last: bool, as_json: bool) -> None:
-    """In a job: exit with 0 if it must save and stop, and with 1 if not."""
+    """In a job: check whether it must save and stop. Exits with 0 if so, and with 1 if not."""
     if ack:
         acknowledge()
     elif last and (interruption := last_interruption()):

@@ -8,7 +8,10 @@ from slurmrecover.system import json_codec
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 config_option = click.option(
-    "--config", "config_file", type=click.Path(path_type=Path), help="The config whose rules and settings count."
+    "--config",
+    "config_file",
+    type=click.Path(path_type=Path),
+    help="Use the rules and settings in this config file.",
 )
 
 

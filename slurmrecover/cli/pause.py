@@ -5,14 +5,16 @@ from slurmrecover.cli.output import json_option, print_json
 from slurmrecover.protocol import client
 from slurmrecover.protocol import daemon as wire
 
-_cluster_option = click.option("--cluster", is_flag=True, help="For every node. It works on any node of the cluster.")
+_cluster_option = click.option(
+    "--cluster", is_flag=True, help="Apply to all nodes. This works from any node of the cluster."
+)
 
 
 @click.command()
 @_cluster_option
 @json_option
 def pause(cluster: bool, as_json: bool) -> None:
-    """Have this node's daemon start no drain, requeue or repair."""
+    """Stop this node's daemon from starting drains, requeues and repairs."""
     (_set_cluster if cluster else _set_node)(True, as_json)
 
 
@@ -20,7 +22,7 @@ def pause(cluster: bool, as_json: bool) -> None:
 @_cluster_option
 @json_option
 def resume(cluster: bool, as_json: bool) -> None:
-    """End a pause, and take up the faults that came during it."""
+    """End a pause, and handle the faults that occurred during it."""
     (_set_cluster if cluster else _set_node)(False, as_json)
 
 

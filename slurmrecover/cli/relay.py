@@ -9,7 +9,7 @@ from slurmrecover.protocol import daemon as wire
 
 @click.command()
 def relay() -> None:
-    """Pass requests on to this node's daemon, for a command that has come over ssh."""
+    """Forward requests to this node's daemon; other commands run this over ssh."""
     output = sys.stdout.buffer
     output.write(wire.RELAY_GREETING)
     output.flush()

@@ -12,9 +12,9 @@ from slurmrecover.system import event_loop
 @targets.nodes_argument
 @json_option
 def release(nodes: list[str], as_json: bool) -> None:
-    """Verify nodes after their repair or maintenance, and return them to service.
+    """Test and resume nodes after a repair or maintenance.
 
-    Without NODELIST, it is this node. Exits with 1 if any stays out.
+    NODELIST defaults to this node. Exits with 1 if any node stays out of service.
     """
     daemons, say = targets.daemons(), targets.say_for(nodes, to_errors=as_json)
     work = releasing.release(SlurmCommands(slurm_settings()), daemons, nodes or [daemons.here], bool(nodes), say)

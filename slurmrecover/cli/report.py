@@ -11,12 +11,18 @@ from slurmrecover.protocol import daemon as wire
 
 @click.command()
 @targets.nodes_argument
-@click.option("-o", "--output", type=click.File("w", encoding="utf-8", lazy=True), default="-", help="Write it here.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.File("w", encoding="utf-8", lazy=True),
+    default="-",
+    help="Write the report to this file.",
+)
 @json_option
 def report(nodes: list[str], output: TextIO, as_json: bool) -> None:
-    """Write what a technician or a vendor needs to know about a node's fault.
+    """Write a fault report for a technician or an RMA.
 
-    Without NODELIST, it is this node's.
+    NODELIST defaults to this node.
     """
     found, errors = targets.on_each(nodes, lambda daemon: daemon.ask(wire.AskEvidence(), wire.Evidence, timeout=300))
     for place, evidence in enumerate(found.values()):

@@ -19,7 +19,7 @@ _NAMES = [*FAULTS, *AILMENTS]
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _folder = click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 _release = click.option(
-    "--slurm", "slurm_release", type=click.Choice(list(RELEASES)), help="Fetch and run this release."
+    "--slurm", "slurm_release", type=click.Choice(list(RELEASES)), help="Download and run this Slurm release."
 )
 
 
@@ -31,38 +31,74 @@ def sandbox() -> None:
 @sandbox.command()
 @_release
 def prepare(slurm_release: str | None) -> None:
-    """Find or fetch Slurm and munge now, which `up` otherwise does the first time."""
+    """Find or download Slurm and munge now, rather than at the first `up`."""
     click.echo(f"The sandbox will run {find_programs(slurm_release or '').paths['slurmctld']}")
 
 
 @sandbox.command()
 @_folder
-@click.option("--nodes", default=4, show_default=True, type=click.IntRange(1, 64))
-@click.option("--server", type=click.Choice(list(SERVERS)), help="Make each node one, with its services and fabric.")
-@click.option("--gpus", type=click.IntRange(1, 16), help="GPUs a node: 4, or as many as that server has.")
-@click.option("--mig", default=0, type=click.IntRange(0, 7), help="Cut each GPU into this many MIG instances.")
-@click.option("--shards", default=0, type=click.IntRange(0, 16), help="Let jobs share each GPU in this many shards.")
+@click.option("--nodes", default=4, show_default=True, type=click.IntRange(1, 64), help="The number of nodes.")
+@click.option(
+    "--server",
+    type=click.Choice(list(SERVERS)),
+    help="Simulate this server model, with its services and NVLink fabric.",
+)
+@click.option("--gpus", type=click.IntRange(1, 16), help="GPUs per node. By default 4, or as many as --server has.")
+@click.option("--mig", default=0, type=click.IntRange(0, 7), help="Split each GPU into this many MIG instances.")
+@click.option("--shards", default=0, type=click.IntRange(0, 16), help="Split each GPU into this many GRES shards.")
 @click.option("--amd", is_flag=True, help="Give the nodes AMD GPUs.")
-@click.option("--generation", default="hopper", show_default=True, type=click.Choice(get_args(Generation)))
-@click.option("--holder", "holders", multiple=True, type=click.Choice(HOLDERS), help="It holds the GPUs at each boot.")
-@click.option("--config", "config_file", type=_FILE, help="Settings for every node's daemon.")
+@click.option(
+    "--generation",
+    default="hopper",
+    show_default=True,
+    type=click.Choice(get_args(Generation)),
+    help="The GPUs' architecture.",
+)
+@click.option(
+    "--holder",
+    "holders",
+    multiple=True,
+    type=click.Choice(HOLDERS),
+    help="Add a service or module that keeps the GPUs open.",
+)
+@click.option("--config", "config_file", type=_FILE, help="The config file for every node's daemon.")
 @click.option("--slurm-conf", multiple=True, metavar="LINE", help="A line to add to slurm.conf.")
-@click.option("--reset-seconds", default=2.0, show_default=True, type=click.FloatRange(0), help="A GPU reset's time.")
+@click.option(
+    "--reset-seconds", default=2.0, show_default=True, type=click.FloatRange(0), help="How long a GPU reset takes."
+)
 @_release
-@click.option("--listed-nodes", default=0, type=click.IntRange(0, 65000), help="More nodes, which Slurm only lists.")
-@click.option("--partitions", default=1, type=click.IntRange(1, 64), help="Each has all nodes: gpu, p2, p3 and so on.")
+@click.option(
+    "--listed-nodes",
+    default=0,
+    type=click.IntRange(0, 65000),
+    help="Define this many extra, powered-down nodes in Slurm.",
+)
+@click.option(
+    "--partitions",
+    default=1,
+    type=click.IntRange(1, 64),
+    help="How many partitions to create, each with all nodes: gpu, p2, p3 and so on.",
+)
 @click.option("--accounting", is_flag=True, help="Run slurmdbd on MariaDB, and enforce its limits.")
-@click.option("--block-size", default=0, type=click.IntRange(0), help="Use topology/block, with so many nodes a block.")
-@click.option("--preemption", is_flag=True, help="Add the partition low, whose jobs the others preempt.")
-@click.option("--stateless", is_flag=True, help="Have each node lose its journal when it goes down.")
-@click.option("--stepmgr", is_flag=True, help="Have each job's first node manage its steps.")
-@click.option("--maintenance-in", default=0, type=click.IntRange(0), metavar="MINUTES", help="Reserve all nodes then.")
+@click.option(
+    "--block-size", default=0, type=click.IntRange(0), help="Use topology/block, with this many nodes per block."
+)
+@click.option("--preemption", is_flag=True, help="Add the partition low, whose jobs can be preempted.")
+@click.option("--stateless", is_flag=True, help="Make each node lose its journal when it goes down.")
+@click.option("--stepmgr", is_flag=True, help="Let each job's first node manage its steps.")
+@click.option(
+    "--maintenance-in",
+    default=0,
+    type=click.IntRange(0),
+    metavar="MINUTES",
+    help="Reserve all nodes, starting this many minutes from now.",
+)
 @click.option(
     "--controller-stall",
     default=0.0,
     type=click.FloatRange(0, 9),
     metavar="SECONDS",
-    help="Have the controller answer only this often.",
+    help="Make the controller stall for this long between responses.",
 )
 def up(
     folder: Path,
@@ -80,7 +116,7 @@ def up(
     slurm_release: str | None,
     **site: Any,
 ) -> None:
-    """Start a sandbox in DIR, and return when it is ready."""
+    """Start a sandbox in DIR, and wait until it is ready."""
     if amd and mig:
         raise click.UsageError("Only NVIDIA GPUs have MIG; leave out --amd or --mig.")
     if amd and (holders or generation != "hopper"):
@@ -106,24 +142,28 @@ def up(
 
 @sandbox.command("exec")
 @_folder
-@click.option("--node", default="n1", show_default=True)
+@click.option("--node", default="n1", show_default=True, help="The node to run on.")
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
 def exec_(folder: Path, node: str, command: tuple[str, ...]) -> None:
-    """Run COMMAND on a node, keeping the folder, the environment and the exit status."""
+    """Run COMMAND on a node, with your working folder and environment, and return its exit status."""
     sys.exit(Sandbox(folder).enter(node, list(command)))
 
 
 @sandbox.command(epilog=f"NAME is one of: {', '.join(_NAMES)}.")
 @_folder
-@click.option("--node", required=True)
+@click.option("--node", required=True, help="The node to break.")
 @click.option("--gpu", default=0, show_default=True, help="The GPU's GRES index.")
 @click.argument("name", required=False, metavar="[NAME]", type=click.Choice(_NAMES))
-@click.option("--log", type=_FILE, help="Replay this kernel log excerpt as that GPU's.")
-@click.option("--linger", default=0.0, type=click.FloatRange(0), help="Seconds until the GPU's processes die.")
-@click.option("--hang", is_flag=True, help="On a server, have the hit rank hang instead of getting an error.")
+@click.option("--log", type=_FILE, help="Replay the faults in this kernel log on that GPU.")
+@click.option(
+    "--linger", default=0.0, type=click.FloatRange(0), help="Keep the GPU's processes alive for this many seconds."
+)
+@click.option("--hang", is_flag=True, help="Make the affected rank hang instead of die.")
 @click.option("--nvml-only", is_flag=True, help="Write nothing to the kernel log.")
-@click.option("--silent", is_flag=True, help="Nor raise NVML events: only its counters and flags change.")
-@click.option("--cure", default="reset", type=click.Choice(get_args(Cure)), help="The weakest remedy that cures it.")
+@click.option("--silent", is_flag=True, help="Also raise no NVML events, so that only polling finds the fault.")
+@click.option(
+    "--cure", default="reset", type=click.Choice(get_args(Cure)), help="The weakest repair that fixes the fault."
+)
 def fault(
     folder: Path,
     node: str,
@@ -136,7 +176,7 @@ def fault(
     silent: bool,
     cure: Cure,
 ) -> None:
-    """Make a GPU, or another part of a node, fail."""
+    """Inject a fault into a GPU or another component of a node."""
     if name in AILMENTS and not log:
         Sandbox(folder).afflict(node, gpu, name)
         return
@@ -153,10 +193,10 @@ def fault(
 
 @sandbox.command()
 @_folder
-@click.option("--node", required=True)
+@click.option("--node", required=True, help="The node to reboot.")
 @click.option("--swap-gpu", type=int, metavar="I", help="First replace the GPU of this GRES index with a new one.")
 def reboot(folder: Path, node: str, swap_gpu: int | None) -> None:
-    """Cut a node's power and boot it again, without telling Slurm."""
+    """Power-cycle a node without telling Slurm."""
     cluster = Sandbox(folder)
     if swap_gpu is not None:
         cluster.swap_gpu(node, swap_gpu)
@@ -165,17 +205,17 @@ def reboot(folder: Path, node: str, swap_gpu: int | None) -> None:
 
 @sandbox.command()
 @_folder
-@click.option("--node", required=True)
+@click.option("--node", required=True, help="The node to freeze.")
 def freeze(folder: Path, node: str) -> None:
-    """Make a node fall silent, as a dead host does, until it is thawed or rebooted."""
+    """Stop all of a node's processes, like a dead node, until `thaw` or `reboot`."""
     Sandbox(folder).freeze(node)
 
 
 @sandbox.command()
 @_folder
-@click.option("--node", required=True)
+@click.option("--node", required=True, help="The node to continue.")
 def thaw(folder: Path, node: str) -> None:
-    """Let a frozen node go on, as one does that was only cut off."""
+    """Continue a frozen node, like one that was only disconnected."""
     Sandbox(folder).thaw(node)
 
 

@@ -27,10 +27,10 @@ atexit.register(gc.freeze)  # the last search for garbage takes as long as sever
 @config_option
 @json_option
 def scan(names: tuple[str, ...], config_file: Path | None, as_json: bool) -> None:
-    """Find the faults in saved kernel logs, and tell what the daemon would have done.
+    """Find faults in saved kernel logs, and show what the daemon would have done.
 
-    It reads dmesg, syslog, journalctl and nvidia-bug-report, also packed, and changes nothing.
-    Without --config it takes this machine's config, in the mode act.
+    It reads dmesg, syslog, journalctl and nvidia-bug-report output, compressed or not, and changes nothing. Without
+    --config, it uses this machine's config as if it had `mode: act`.
     """
     if not names and sys.stdin.isatty():
         raise click.UsageError("Give a log, such as /var/log/kern.log, or pipe one in: dmesg | slurmrecover scan -")

@@ -89,15 +89,30 @@ def _assumptions(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.command()
 @_assumptions
-@click.option("--fault-every", type=_long_span, metavar="TIME", help="For the whole job, in place of --gpu-mtbf.")
-@click.option("--evenly", is_flag=True, help="Space the faults evenly, not at random.")
-@click.option("--trace", type=click.File("rb"), help="Take the faults' times and repairs from this JSON trace.")
-@click.option("--trace-nodes", type=_count, metavar="N", help="All that the trace covers, sound ones too.")
 @click.option(
-    "--restart", type=click.Choice([way.value for way in Way]), default="in-place", help="Whose figures lead."
+    "--fault-every",
+    type=_long_span,
+    metavar="TIME",
+    help="The mean time between faults for the whole job, instead of --gpu-mtbf.",
 )
-@click.option("--days", type=_days, metavar="N", help="By default, enough for about 1,000 faults or more.")
-@click.option("--seed", default=0, help="Of the faults.")
+@click.option("--evenly", is_flag=True, help="Space the faults evenly instead of randomly.")
+@click.option("--trace", type=click.File("rb"), help="Take fault and repair times from this JSON trace.")
+@click.option(
+    "--trace-nodes", type=_count, metavar="N", help="How many nodes the trace covers, including healthy ones."
+)
+@click.option(
+    "--restart",
+    type=click.Choice([way.value for way in Way]),
+    default="in-place",
+    help="The restart method for the main results.",
+)
+@click.option(
+    "--days",
+    type=_days,
+    metavar="N",
+    help="How long to simulate. By default, long enough for at least about 1,000 faults.",
+)
+@click.option("--seed", default=0, help="The random seed for the faults.")
 @click.option("--plot", type=_page, metavar="FILE", help="Also write plots to this HTML file.")
 @config_option
 @json_option
@@ -114,7 +129,7 @@ def simulate(
     as_json: bool,
     **given: Any,
 ) -> None:
-    """Estimate the training time that faults cost a large job, with slurmrecover and without."""
+    """Estimate the training time that a large job loses to faults, with and without slurmrecover."""
     if sum(map(bool, (fault_every, given["gpu_mtbf"], trace))) > 1 or (evenly and trace):
         raise click.UsageError(
             "Give the faults by one of --gpu-mtbf, --fault-every and --trace; --evenly is not for a trace."

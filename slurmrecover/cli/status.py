@@ -15,9 +15,9 @@ from slurmrecover.system.text import printable
 @targets.nodes_argument
 @json_option
 def status(nodes: list[str], as_json: bool) -> None:
-    """Show nodes' GPUs, and what is being done about them.
+    """Show the state of each GPU, and any repairs and recoveries in progress.
 
-    Without NODELIST, it is this node's. Of several nodes, each has one line and its open faults.
+    NODELIST defaults to this node. For several nodes, it prints one line for each, and its open faults.
     """
     found, errors = targets.on_each(nodes, lambda daemon: daemon.ask(wire.AskStatus(), wire.Status))
     acting = [each for each in found.values() if each.mode != "observe"]

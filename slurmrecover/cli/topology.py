@@ -19,7 +19,7 @@ _NOT_FOUND, _NOT_RUNNABLE = 127, 126
 @config_option
 @json_option
 def topology(config_file: Path | None, as_json: bool) -> None:
-    """Show which cores, memory and NIC belong with each GPU."""
+    """Show the CPU cores, memory and NIC that are nearest to each GPU."""
     places = binding.find_topology(config_file).places
     if as_json:
         print_json({"gpus": places})
@@ -46,10 +46,10 @@ def _row(place: Place) -> list[str]:
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("-v", "--verbose", is_flag=True, help="Say what each rank is bound to.")
+@click.option("-v", "--verbose", is_flag=True, help="Print each rank's binding.")
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
 def bind(verbose: bool, command: tuple[str, ...]) -> None:
-    """Start one rank on the cores beside its GPU, and off those that serve interrupts.
+    """Start a rank on the CPU cores near its GPU, avoiding those that handle interrupts.
 
     For example: srun slurmrecover bind -- python train.py
     """

@@ -11,9 +11,10 @@ from slurmrecover.system import event_loop
 @targets.nodes_argument
 @json_option
 def verify(nodes: list[str], as_json: bool) -> None:
-    """Run the checklist and the site's GPU test on idle nodes, and drain those that fail.
+    """Test the GPUs of idle nodes, and drain the nodes that fail.
 
-    The test is repair.check in the config. Without NODELIST, it is this node. Exits with 1 unless all pass.
+    It runs the health checklist, and repair.check or else dcgmi diag. NODELIST defaults to this node. Exits with 1
+    unless all nodes pass.
     """
     daemons, say = targets.daemons(), targets.say_for(nodes, to_errors=as_json)
     names, passed, said = nodes or [daemons.here], set[str](), dict[str, str]()

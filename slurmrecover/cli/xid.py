@@ -15,7 +15,7 @@ _FIRST_SXID = 10_000
 @config_option
 @json_option
 def xid(code: int, config_file: Path | None, as_json: bool) -> None:
-    """Explain an Xid, or with five digits an SXid, and what the daemon does about it."""
+    """Explain an Xid error, and how the daemon responds to it. A five-digit code is an NVSwitch SXid."""
     rules = table.build((loader.load(config_file) if config_file else loader.load_if_readable()).rules)
     is_switch = code >= _FIRST_SXID
     label, entry = f"{'SXid' if is_switch else 'Xid'} {code}", (rules.sxids if is_switch else rules.xids).get(code)
