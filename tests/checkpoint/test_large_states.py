@@ -1,5 +1,7 @@
 """Large states of odd shapes come back exactly, and in bounded memory."""
 
+import os
+import resource
 import tracemalloc
 
 import numpy as np
@@ -13,9 +15,11 @@ from slurmrecover.checkpoint.load.export import SafetensorsExport
 from slurmrecover.checkpoint.load.inspect import open_folder
 from slurmrecover.checkpoint.load.saved_step import SavedStep
 from slurmrecover.checkpoint.save.non_finite import Level, levels_of
+from slurmrecover.checkpoint.save.pages import map_populated
 from slurmrecover.checkpoint.sharding.spec import runs_of, slices_of, whole
 from slurmrecover.checkpoint.state import arrays
 from slurmrecover.checkpoint.state.fingerprint import walk
+from slurmrecover.storage.slot import new_slot
 
 
 def peak_of(work):
@@ -92,3 +96,15 @@ def test_a_transposed_array_is_searched_for_nan_without_a_copy(make):
 
     assert arrays.flat_bytes(arrays.backend_of(array).in_memory_order(array)) is not None
     assert levels_of({"array": array}) == {"array": Level.NAN}
+
+
+def test_a_slot_keeps_its_bytes_and_has_all_its_pages_at_any_size():
+    slot = new_slot()
+    map_populated(slot, 100)[:] = 7
+    for size in (33 << 20, 5_000_001):  # the second as when a restart takes over a larger slot
+        memory, before = map_populated(slot, size), resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        memory[100:] = 1
+
+        assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before < 50
+        assert (len(memory), memory[99]) == (size, 7)
+    os.close(slot)

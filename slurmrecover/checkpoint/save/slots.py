@@ -12,6 +12,7 @@ import numpy as np
 from slurmrecover.checkpoint.save.cuda import CudaCopier
 from slurmrecover.checkpoint.save.nan_guard import NanGuard
 from slurmrecover.checkpoint.save.nccl import NcclGroups
+from slurmrecover.checkpoint.save.pages import map_populated
 from slurmrecover.checkpoint.state import arrays
 from slurmrecover.checkpoint.state.flatten import FlatState
 from slurmrecover.errors import CheckpointError
@@ -64,8 +65,7 @@ class Slot:
         self._targets: _Targets = {}
 
     def grow(self, size: int) -> None:
-        os.posix_fallocate(self.descriptor, 0, size)
-        self.memory = np.frombuffer(mmap.mmap(self.descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE), np.uint8)
+        self.memory = map_populated(self.descriptor, size)
         self._layout, self._targets = None, {}
 
     def invalidate(self) -> None:
