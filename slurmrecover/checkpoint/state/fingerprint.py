@@ -24,8 +24,11 @@ class Fingerprint:
 
     @limits.walking_state()
     def __init__(self, state: dict[Any, Any]) -> None:
-        lines, memories, found = [], Counter[object](), list(walk(state, with_rows=True))
-        deepspeed.check_state([value for _, value in walk(state)])
+        found = list(walk(state, with_rows=True))
+        objects = [each for each in found if type(each[1]) not in plain_data.CONTAINERS]
+        deepspeed.check_state([value for _, value in objects])
+        lines, places = [], [_memory_of(value) for _, value in found]
+        memories = Counter(places)
         for keys, value in found:
             if isinstance(value, Mapping) and len(value) == 2 and set(value) == {"state", "param_groups"}:
                 raise CheckpointError(
@@ -33,13 +36,13 @@ class Fingerprint:
                     "put the optimizer itself into the state."
                 )
             lines.append(f"{_path_of(keys)} {_describe(value)}")
-            memories[_memory_of(value)] += 1
+        for keys, value in objects:
             inner = own_tensors(value) if is_module(value) else parameters_of(value) if is_optimizer(value) else {}
             for name, tensor in inner.items():
                 lines.append(f"{_path_of(keys)}.{name} {_describe(tensor)}")
                 memories[_memory_of(tensor)] += is_module(value)
         self.digest = xxhash.xxh3_64_hexdigest("\n".join(sorted(lines)).encode(errors="replace"))
-        self._shared = {keys: value for keys, value in found if memories[_memory_of(value)] > 1}
+        self._shared = dict(each for each, place in zip(found, places, strict=True) if memories[place] > 1)
         self.containers = {_path_of(keys): id(value) for keys, value in found if type(value) in (dict, list)}
         self._counts = _parameter_counts(state)
         self.hyperparameters = read_hyperparameters(state)  # after a restore, those that its run began with
