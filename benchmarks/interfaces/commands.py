@@ -36,7 +36,7 @@ Cases = Iterator[tuple[Command, Command]]  # ours and its peer, in a folder that
 
 
 def _ours(line: str, of: str = "") -> Command:
-    name = " ".join(word for word in line.split() if word not in ("ckpt", "out", "input"))
+    name = " ".join(word for word in line.split() if word not in ("ckpt", "out", "input", "--db", "1"))
     return Command(f"`{name}`{of and ', '}{of}", [*_OURS, *line.split()])
 
 
@@ -97,7 +97,7 @@ def _adapter(folder: Path) -> Cases:
         apart(_write_adapter, folder, rank)
         yield (
             _ours("checkpoint export ckpt out --format peft", f"rank {rank}"),
-            _python("The same for safetensors", code),
+            _python("safetensors' load and save", code),
         )
         shutil.rmtree(folder / "ckpt")
 

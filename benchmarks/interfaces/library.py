@@ -9,6 +9,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,8 +32,12 @@ def median(costs: list[Cost]) -> Cost:
     return Cost(*map(statistics.median, zip(*costs, strict=True)))
 
 
+def _silence() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 def apart(work: Callable, *arguments: object) -> object:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _silence) as pool:
         return pool.submit(work, *arguments).result()
 
 
@@ -60,7 +65,6 @@ def _round(folder: Path, name: str, size: int) -> list[list[Cost]]:
 
 
 def _with_state(work: Callable, folder: Path, name: str, size: int) -> object:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     return work(folder, {"value": STATES[name].make(size)})
 
 
@@ -75,10 +79,11 @@ def _save(folder: Path, state: dict) -> list[Cost]:
     made = []
     costs = [_cost(lambda: made.append(Checkpointer(folder, state)) or made[0].restore())]
     with made[0] as ckpt:
-        for call in (lambda: ckpt.snapshot(0), lambda: ckpt.snapshot(1), lambda: (ckpt.save(2), ckpt.wait())):
+        for call in (*(partial(ckpt.snapshot, step) for step in range(3)), lambda: (ckpt.save(3), ckpt.wait())):
             costs.append(_cost(call))
             ckpt.wait()
             time.sleep(0.2)  # or the next would wait until this one is 100 ms old
+    del costs[2]  # the other slot's first
     return costs
 
 
