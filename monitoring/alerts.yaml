@@ -38,7 +38,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} is faulty but still takes jobs, as the budget of drains is spent."
+          summary: "{{ $labels.instance }} is faulty but still takes jobs, because the drain budget is used up."
       - alert: SlurmrecoverRecoveryStuck
         expr: sum without (phase) (slurmrecover_recoveries{phase!="shunning"}) > 0
         for: 45m

@@ -103,14 +103,14 @@ def on_end(state: NodeState, event: JobEnded, now: float) -> Iterator[Action]:
         history.on_job_end(state, job, now)
     if job and job.attempt and job.is_first_node and not job.hit:
         yield OnJobEnd(job.id, job.attempt)
-    story, incident = None, None
+    story, incident, name = None, None, str(event.job)
     if job and job.story:
         story = replace(job.story, saved_step=event.saved_step, remarks=job.story.remarks + remarks)
     elif job and job.hit and (under_way := state.recoveries_of(event.job)):
         under_way[-1].saved_step = event.saved_step
         under_way[-1].remarks += remarks
-        story, incident = summary.story(under_way[-1]), under_way[-1].incident
+        story, incident, name = summary.story(under_way[-1]), under_way[-1].incident, under_way[-1].record.whole
     if problem or (story and event.saved_step is not None):
-        text = problem or f"Flushed job {event.job}'s snapshot of step {event.saved_step}."
+        text = problem or f"Flushed job {name}'s snapshot of step {event.saved_step}."
         code = "job.not-flushed" if problem else "job.flushed"
         yield Note(code, text, incident, event.job, job.uid if job else None, story)

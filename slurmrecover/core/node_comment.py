@@ -23,7 +23,7 @@ from slurmrecover.core.repair import machine as repair
 from slurmrecover.core.repair.table import Trigger
 
 _MAX_ATTEMPTS, _MAX_MARKS = 32, 8
-_DRILL = Fault(DRILL, "Drill", Diagnosis("a rehearsal that was cut short", remedy=Remedy.RESET_GPU))
+_DRILL = Fault(DRILL, "Drill", Diagnosis("a drill that was interrupted", remedy=Remedy.RESET_GPU))
 
 
 class Repair(Struct, frozen=True, omit_defaults=True):
@@ -132,7 +132,10 @@ def recall(state: NodeState, node: NodeRecord, now: float) -> Iterator[Action]:
         state.offline_pages = tuple(dict.fromkeys(state.offline_pages + each.offline_pages))
     if found:
         state.comment_digest = None
-        yield Note("daemon.recalled", "The journal is new, so the node's repairs were read from its Comment in Slurm.")
+        yield Note(
+            "daemon.recalled",
+            "The daemon's journal is empty, so the repair history was restored from the node's Comment in Slurm.",
+        )
         yield from pages.apply_again(state)
     if node.ours and node.reason == reasons.DRILL:
         repairs += [] if state.open_repairs() else [Repair(state.incident_count + 1, "", _DRILL)]

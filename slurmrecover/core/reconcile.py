@@ -79,7 +79,7 @@ def after_unclean_boot(state: NodeState, jobs: list[int], now: float) -> Iterato
         incident = state.incidents[fault.subject] = state.new_incident(fault)
         incident.rung, incident.by_hand, incident.reset_at = Rung.REBOOT, True, 0.0
     under = f", under job{'s' * bool(jobs[1:])} {some([*map(str, jobs)])}" if jobs else ""
-    yield Note("alert.unclean-boot", f"The node went down without a shutdown{under}.", incident.id)
+    yield Note("alert.unclean-boot", f"The node went down without a clean shutdown{under}.", incident.id)
     yield from repair.fire(state, incident, Trigger.WENT_DOWN, now)
 
 
@@ -98,7 +98,7 @@ def check_after_reboot(state: NodeState, incident: Incident, was_ours: bool, now
             escalation.note_attempt(state, incident, now)
         incident.verdict = incident.flaw = ""
         incident.reset_at = None if incident.ports else 0.0
-    yield from repair.fire(state, incident, Trigger.REBOOTED, now, " is another GPU now, which" * is_swapped)
+    yield from repair.fire(state, incident, Trigger.REBOOTED, now, " has been replaced, and" * is_swapped)
 
 
 def on_release(state: NodeState, event: Released, now: float) -> Iterator[Action]:

@@ -133,7 +133,7 @@ def _on_result(state: NodeState, action: act.Answered, result: Result, now: floa
         case act.RecordFailure(job_id) if job := state.jobs.get(job_id):
             job.is_under_review = False
         case act.RecordFirstStep():
-            yield from first_step.on_recorded(action, result.stories)
+            yield from first_step.on_recorded(action, result.stories, result.detail)
         case act.ProbeNodes(job_id, suspicion) if (job := state.jobs.get(job_id)) and job.suspicion == suspicion:
             yield from dead_nodes.on_probe(state, job, suspicion, result, now)
         case act.EndStepDaemons(job_id) if result.steps:

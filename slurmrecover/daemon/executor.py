@@ -118,7 +118,7 @@ class Executor:
             result = Result(ours if isinstance(error, ToolError) else Outcome.FAILED, str(error))
         except Exception as error:  # a bug in one action must not leave a fence up or a job in limbo
             _log.exception("An action crashed", subject=subject, phase=phase)
-            result = Result(ours, f"slurmrecover met an internal error ({error!r}).")
+            result = Result(ours, f"slurmrecover hit an internal error ({error!r}).")
         result = replace(result, detail=readable(result.detail))  # it can quote Slurm, and goes into the job's history
         self.journal.record_result(intent, result.outcome.value, result.detail)
         if self._running.get(subject) is asyncio.current_task():

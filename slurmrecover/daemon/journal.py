@@ -89,8 +89,8 @@ class Journal:
             cause = getattr(error, "strerror", None) or str(error)
             if not _is_the_disks_fault(error, folder):
                 raise SlurmRecoverError(
-                    f"The state folder {folder} cannot be written ({cause}); "
-                    "run as root, or set paths.state in the config to a local folder that can."
+                    f"The state folder {folder} cannot be written ({cause}); run as root, or set paths.state in "
+                    "the config to a writable local folder."
                 ) from None
             self._move_to_memory(cause)
 
@@ -115,7 +115,7 @@ class Journal:
                 os.rename(f"{self._path}{ending}", kept + ending)
         self._database.close()
         cause = printable(str(error), 120)
-        self.news.append(f"The journal was damaged ({cause}), so a new one begins. The old one is kept as {kept}.")
+        self.news.append(f"The journal was damaged ({cause}), so a new one was created. The old one is kept as {kept}.")
 
     def _move_to_memory(self, cause: str) -> None:
         """With what can still be read. A locked file needs no shared memory, for which there may be no room."""
@@ -187,7 +187,7 @@ class Journal:
         try:
             return self._database.execute(query, values).fetchall()
         except sqlite3.Error as error:
-            raise SlurmRecoverError(f"The journal cannot be read ({error}); the daemon goes on working.") from None
+            raise SlurmRecoverError(f"The journal cannot be read ({error}); the daemon keeps running.") from None
 
     def record(self, state: NodeState, cursor: Cursor, notes: Sequence[Note], before: NodeState | None = None) -> None:
         """`before` is the state from which the notes led to this one."""

@@ -92,7 +92,7 @@ async def _serve_with(slurm: SlurmCommands, manager: ServiceManager, reloader: R
         listener = Listener(run_folder, router.answer)
     except OSError as error:
         raise SlurmRecoverError(
-            f"The socket {run_folder / wire.DEFAULT_SOCKET.name} cannot be made ({error.strerror or error}); "
+            f"The socket {run_folder / wire.DEFAULT_SOCKET.name} cannot be created ({error.strerror or error}); "
             "run as root, or set paths.run in the config to a folder that can be written."
         ) from None
 
@@ -136,7 +136,9 @@ async def _await_driver(executor: Executor, sources: Sources) -> None:
     while True:
         with contextlib.suppress(DriverHungError):
             if await _find_gpus(config, executor.state.node, executor.slurm) != executor.state.gpus:
-                raise SlurmRecoverError("The NVIDIA driver answers again, with other GPUs; start the daemon anew.")
+                raise SlurmRecoverError(
+                    "The NVIDIA driver responds again, but lists different GPUs; restart the daemon."
+                )
             await asyncio.Event().wait()
         is_due = fault is None and time.monotonic() - since >= config.gpus.hang_timeout
         if is_due and (fault := sources.named("driver-hung", None)):

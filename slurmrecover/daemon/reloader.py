@@ -35,8 +35,8 @@ class Reloader:
             rules = Rulebook(new.rules)
         except ConfigError as error:
             cause = printable(" ".join(str(error).split()))
-            executor.dispatch(Note("alert.config-refused", f"The old config stays in force. {cause}"))
-            raise ConfigError(f"{error}\nThe old config stays in force.") from None
+            executor.dispatch(Note("alert.config-refused", f"The old config stays in effect. {cause}"))
+            raise ConfigError(f"{error}\nThe old config stays in effect.") from None
         fixed = {name: getattr(old, name) for name in _FIXED_AT_START if getattr(old, name) != getattr(new, name)}
         self.settings.now = replace(new, **fixed)
         sources.use(rules)

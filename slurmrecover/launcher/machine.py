@@ -165,7 +165,7 @@ TABLE: Table[Phase] = Table(
     (Phase.GATHERING, [
         _look(Phase.CHECKING_ALLOCATION, lambda s: s.lost is not None),
         _look(Phase.EXITING, lambda s: any(each.code == OTHER_LAUNCHER for each in s.agents.values()),
-              "error.other-launcher", "This job has another slurmrecover run; start one after the other."),
+              "error.other-launcher", "Another slurmrecover run is active in this job; run them one after the other."),
         _look(Phase.CHOOSING, lambda s: s.has_obeyed(s.agents)),
     ]),
     (Phase.CHECKING_ALLOCATION, [

@@ -208,7 +208,7 @@ def test_beyond_the_budget_of_pages_there_is_one_alert():
 
     assert [bool(corrected(node, page, errors=10)) for page in (0xA, 0xB, 0xC)] == [True, True, False]
     [alert] = alerts(node)
-    assert "0xc" in alert and "the budget of 2 pages is spent" in alert
+    assert "0xc" in alert and "the limit of 2 offline pages is reached" in alert
     assert corrected(node, 0xC, errors=10) == alerts(node) == []
 
 
@@ -256,7 +256,7 @@ def test_a_release_that_fails_keeps_the_reason_for_the_quarantine():
         node.run()
 
     verdict = node.state.incident_by_id(2).verdict
-    assert verdict.endswith("so it is quarantined; at its release, a row remap is still pending")
+    assert verdict.endswith("so it is quarantined; when tested for release, a row remap is still pending")
     assert verdict.count("quarantined") == 1
 
 

@@ -244,7 +244,7 @@ def test_the_site_limits_retries_and_the_job_its_continuations():
 
     end(failing, **FAILED), end(long, **TIMED_OUT)
 
-    assert failing.said("job.not-retried", "all its retries (20)") and long.said("job.not-continued", "(2)")
+    assert failing.said("job.not-retried", "its retry limit (20)") and long.said("job.not-continued", "(2)")
     assert not failing.requeued() and not long.requeued()
 
 

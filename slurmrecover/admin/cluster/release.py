@@ -22,7 +22,7 @@ async def release(
     held, told, is_many = await _lift_holds(slurm, nodes), set[str](), len(nodes) > 1
 
     def tell(node: str, event: wire.JournalEvent) -> None:
-        if event.code != "daemon.release-asked":
+        if event.code not in ("daemon.release-asked", "alert.stays-out"):  # the error gives each verdict
             told.add(node)
             say(node, event.text)
 
@@ -35,7 +35,7 @@ async def release(
     )
     for node, status in statuses.items():
         if status.incidents:
-            problems[node] = _why_out(status.node, status.incidents[0])
+            problems[node] = _why_out(status.node, status.incidents)
         elif node not in told:
             say(node, f"Nothing of slurmrecover's keeps {status.node} out.")
     for group in await slurm.nodes(only_out=True) if is_named else ():
@@ -55,9 +55,10 @@ async def _lift_holds(slurm: SlurmCommands, nodes: Sequence[str]) -> set[str]:
     return {node for _, node, _ in holds}
 
 
-def _why_out(node: str, incident: wire.IncidentStatus) -> str:
-    if incident.verdict:
+def _why_out(node: str, incidents: Sequence[wire.IncidentStatus]) -> str:
+    incident = incidents[0]
+    if verdicts := {each.verdict: f"{each.summary}; {each.verdict}" for each in reversed(incidents) if each.verdict}:
         then = f"Once that is repaired: slurmrecover release {node}"
-        return f"It is not released: {incident.summary}; {incident.verdict}. {then}"
+        return f"It is not released: {'. Also, '.join(reversed(verdicts.values()))}. {then}"
     then = "It goes on by itself once the mode allows" if incident.phase == "withheld" else "It returns by itself"
     return f"It is not released yet: its repair is {incident.phase} ({incident.summary}). {then}."

@@ -16,13 +16,13 @@ from slurmrecover.core.model.samples import GpuSample, Place, Sample
 
 Level = Literal["ok", "unknown", "advice", "failure"]
 FLAPS_A_DAY = 5
-NO_FABRIC_MANAGER = "the Fabric Manager does not run"
+NO_FABRIC_MANAGER = "the Fabric Manager is not running"
 _FULL_DISK = 80  # percent
 _LOADED = 50
 _IDLE_MEMORY = 1024  # MiB: older drivers count what they reserve as used
 _REASONS = {
     "heat": "heat",
-    "hardware-heat": "heat, by its hardware",
+    "hardware-heat": "heat (hardware slowdown)",
     "power-brake": "the power brake",
     "hardware": "its hardware",
 }
@@ -85,14 +85,19 @@ def _memory(situation: Situation) -> Iterator[Finding]:
         if flaw := lasting_flaw(reading):
             yield Finding("failure", f"on {gpu.name}, {flaw}", "see slurmrecover report", gpu.uuid)
         elif reading.uncorrected_errors:
-            text = f"{gpu.name} has had an uncorrected error since its last reset"
+            text = f"{gpu.name} has had an uncorrectable ECC error since its last reset"
             yield Finding("failure", text, "reset it", gpu.uuid)
         elif reading.banks_out_of_rows:
             yield Finding("failure", f"{gpu.name} has a memory bank without a spare row", "replace it", gpu.uuid)
         elif reading.remap_pending or reading.retirement_pending:
-            yield Finding("advice", f"{gpu.name} has bad memory that waits for a reset", "reset it", gpu.uuid)
+            yield Finding(
+                "advice",
+                f"{gpu.name} has a row remap or page retirement pending, which needs a reset",
+                "reset it",
+                gpu.uuid,
+            )
     is_known = any(reading.uncorrected_errors is not None for _, reading in situation.readings)
-    yield _verdict(is_known, "no uncorrected error, and no failed remap", "no GPU reports its ECC counts")
+    yield _verdict(is_known, "no uncorrectable ECC error, and no failed row remap", "no GPU reports its ECC counts")
 
 
 def held_back_by(reading: Reading) -> str:
@@ -103,23 +108,25 @@ def _clocks(situation: Situation) -> Iterator[Finding]:
     for gpu, reading in situation.readings:
         if reading.is_held_back:
             lasts = LASTING_SLOWDOWN in situation.precursors.get(gpu.uuid, ())
-            text = f"{gpu.name} is slowed down for {held_back_by(reading)}"
+            text = f"{gpu.name} is throttled by {held_back_by(reading)}"
             yield Finding("failure" if lasts else "advice", text, "check its cooling and the power supplies", gpu.uuid)
         if reading.set_clock and reading.default_clock and reading.set_clock != reading.default_clock:
             text = f"{gpu.name}'s clock is set to {reading.set_clock} MHz, not the default {reading.default_clock}"
             yield Finding("advice", text, "nvidia-smi --reset-applications-clocks", gpu.uuid)
     is_known = any(reading.throttling is not None for _, reading in situation.readings)
-    yield _verdict(is_known, "no slowdown, and at their defaults", "no GPU reports why it runs at its clock")
+    yield _verdict(is_known, "no throttling, and default clocks", "no GPU reports its throttle reasons")
 
 
 def _leftovers(situation: Situation) -> Iterator[Finding]:
     for gpu, reading in situation.readings:
         if gpu.is_allocated is False and (reading.processes or (reading.memory_used or 0) > _IDLE_MEMORY):
             processes = f"{reading.processes or 0} process{'es' * (reading.processes != 1)}"
-            text = f"no job holds {gpu.name}, but it has {processes} and {reading.memory_used or 0} MiB in use"
+            text = f"no job is using {gpu.name}, but it has {processes} and {reading.memory_used or 0} MiB in use"
             yield Finding("advice", text, "find them with nvidia-smi, and end them", gpu.uuid)
     is_known = any(gpu.is_allocated is not None and each.processes is not None for gpu, each in situation.readings)
-    yield _verdict(is_known, "the idle GPUs are empty", "it is unknown which GPUs are idle, or what runs on them")
+    yield _verdict(
+        is_known, "no leftover processes on idle GPUs", "it is unknown which GPUs are idle, or what runs on them"
+    )
 
 
 def missing_nvlinks(situation: Situation, gpu: GpuSample) -> int:
@@ -137,7 +144,7 @@ def _nvlink(situation: Situation) -> Iterator[Finding]:
         if missing := missing_nvlinks(situation, gpu):
             yield Finding("failure", f"{gpu.name} has lost {missing} of its NVLinks", "reset or reseat it", gpu.uuid)
         if gpu.reading and (flaw := fabric_flaw(gpu.reading)):
-            yield Finding("failure", f"{gpu.name} can take no work, as {flaw}", FABRIC_FIX, gpu.uuid)
+            yield Finding("failure", f"{gpu.name} is unusable: {flaw}", FABRIC_FIX, gpu.uuid)
     if host.has_nvswitch and host.has_fabric_manager is False:
         yield Finding("failure", NO_FABRIC_MANAGER, "systemctl start nvidia-fabricmanager")
     links = sum(reading.links_up or 0 for _, reading in situation.readings)
@@ -185,7 +192,11 @@ def slow_ports(situation: Situation) -> list[str]:
         return [f"the ports run at {total:g} of {wanted:g} Gb/s together"] if is_whole and 0 < total < wanted else []
     best = {port.board: max(each.rate or 0 for each in active if each.board == port.board) for port in active}
     slow = (port for port in active if port.board and (port.rate or 0) < best[port.board])
-    return [f"the port {port.name} runs at {port.rate:g} Gb/s, and its like at {best[port.board]:g}" for port in slow]
+    return [
+        f"the port {port.name} runs at {port.rate:g} Gb/s, but others on the same adapter model run at "
+        f"{best[port.board]:g}"
+        for port in slow
+    ]
 
 
 def _network(situation: Situation) -> Iterator[Finding]:
@@ -198,7 +209,7 @@ def _network(situation: Situation) -> Iterator[Finding]:
     yield from (Finding(level, text, cable) for text in slow_ports(situation))
     for name, trend in trends.ports.items():
         if (flaps := trend.flaps_today(trends.clock)) >= FLAPS_A_DAY:
-            yield Finding("failure", f"the port {name} has gone down {flaps} times in a day", cable)
+            yield Finding("failure", f"the port {name} has gone down {flaps} times in the last day", cable)
     yield from (
         Finding("unknown", f"the port {each.name} cannot be read") for each in sample.ports if each.is_active is None
     )
@@ -224,15 +235,15 @@ def _affinity(situation: Situation) -> Iterator[Finding]:
         yield Finding("advice", text, "check its memory modules")
     if any(place.has_interrupts_everywhere for place in places):
         fix = "pin them to a few, in /proc/irq/*/smp_affinity_list"
-        yield Finding("advice", "interrupts are spread over most cores", fix)
-    yield _verdict(places, "each GPU has cores, memory and any NIC on its socket", "no GPU's place is known")
+        yield Finding("advice", "interrupts are handled on most CPU cores", fix)
+    yield _verdict(places, "each GPU has cores, memory and any NIC on its socket", "the GPUs' NUMA nodes are unknown")
 
 
 def _governor(situation: Situation) -> Iterator[Finding]:
     governors = situation.sample.host.governors
     if others := [each for each in governors if each != "performance"]:
         yield Finding("advice", f"it is {' and '.join(others)}", "cpupower frequency-set -g performance")
-    yield _verdict(governors, "performance", "the kernel does not scale this processor")
+    yield _verdict(governors, "performance", "this CPU has no frequency scaling")
 
 
 def _bmc(situation: Situation) -> Iterator[Finding]:
@@ -251,7 +262,7 @@ def _disks(situation: Situation) -> Iterator[Finding]:
     host = situation.sample.host
     for mount, percent in host.disks.items():
         if percent >= _FULL_DISK:
-            yield Finding("failure" if percent >= 100 else "advice", f"{mount} is {percent}% full", "clear it out")
+            yield Finding("failure" if percent >= 100 else "advice", f"{mount} is {percent}% full", "free some space")
     for array in host.degraded_arrays or ():
         yield Finding("advice", f"the array {array} is degraded", f"see mdadm --detail /dev/{array}")
     yield _verdict(host.disks, f"under {_FULL_DISK}% full, and no array is degraded", "no local disk can be read")
@@ -259,11 +270,13 @@ def _disks(situation: Situation) -> Iterator[Finding]:
 
 def _firmware(situation: Situation) -> Iterator[Finding]:
     if (golden := situation.golden) is None:
-        yield Finding("unknown", "no golden config fits this node", "run slurmrecover golden capture on a good one")
+        yield Finding(
+            "unknown", "no golden config matches this node", "run slurmrecover golden capture on a healthy node"
+        )
         return
     for each in goldens.drift(golden, situation.sample):
         yield Finding("advice", goldens.in_words(golden, each), "update it, or the golden config", each.uuid)
-    yield Finding("ok", "all that can be read is as in the golden config")
+    yield Finding("ok", "everything that can be read matches the golden config")
 
 
 CHECKS: dict[str, Callable[[Situation], Iterator[Finding]]] = {

@@ -9,12 +9,12 @@ from slurmrecover.core.health.checks import Situation
 from slurmrecover.core.health.signals import FAULT_HALF_LIFE, Signal
 
 ADVICE = {
-    "ecc": "reset the GPU when it is idle, unless that has been done, and replace it if the errors return",
+    "ecc": "reset the GPU when it is idle, unless it has been reset already, and replace it if the errors return",
     "thermal": "check the fans, the heat sink, the inlet air and the power supplies",
     "drift": "update it, or allow this version in the golden config",
     "retries": "see slurmrecover events for what ended those jobs",
-    "slowdown": "run a benchmark on it, beside another GPU",
-    "history": "nothing, as it fades; prefer other nodes for long jobs until then",
+    "slowdown": "benchmark it against another GPU",
+    "history": "nothing, since this score decays; until then, prefer other nodes for long jobs",
     "links": "reseat the card or the cable",
     "host": "see ipmitool sel elist, and the last boot's kernel log",
 }

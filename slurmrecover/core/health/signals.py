@@ -73,7 +73,7 @@ def _faded(marks: Sequence[Mark], kind: Kind, wall: float, half_life: float) -> 
 def _ecc(situation: Situation, trend: GpuTrend, reading: Reading) -> Iterator[Signal]:
     if reading.corrected_errors is not None:
         count = trend.corrected_errors.now(situation.trends.clock, DAY)
-        yield Signal("ecc", _by_decades(count, 100, 3), f"about {float(f'{count:.2g}'):,.0f} corrected errors of late")
+        yield Signal("ecc", _by_decades(count, 100, 3), f"about {float(f'{count:.2g}'):,.0f} recent corrected errors")
     if flaw := lasting_flaw(reading):
         yield Signal("ecc", 1.0, flaw)
     elif reading.banks_out_of_rows:
@@ -85,29 +85,31 @@ def _ecc(situation: Situation, trend: GpuTrend, reading: Reading) -> Iterator[Si
 def _thermal(situation: Situation, gpu: GpuSample, trend: GpuTrend, reading: Reading) -> Iterator[Signal]:
     if reading.throttling is not None:
         minutes = trend.seconds_held_back.now(situation.trends.clock, THROTTLING_HALF_LIFE) / 60
-        yield Signal("thermal", minutes / 120, f"slowed down for {minutes:.0f} min of late")
+        yield Signal("thermal", minutes / 120, f"recently throttled for {minutes:.0f} min")
     heat = "" if reading.temperature is None else f", at {reading.temperature} °C"
     if reading.is_held_back:
         lasts = LASTING_SLOWDOWN in situation.precursors.get(gpu.uuid, ())
         strength = 1.0 if lasts else 0.5 if reading.slowed_by_hardware else 0.25
-        yield Signal("thermal", strength, f"slowed down for {checks.held_back_by(reading)}{heat}")
+        yield Signal("thermal", strength, f"throttled by {checks.held_back_by(reading)}{heat}")
     elif reading.headroom is not None:
         strength = 0.25 * min(1.0, max(0, _THIN_HEADROOM - reading.headroom) / _THIN_HEADROOM)
-        yield Signal("thermal", strength, f"{reading.headroom} degrees from a slowdown{heat}")
+        yield Signal("thermal", strength, f"{reading.headroom} degrees below the slowdown temperature{heat}")
 
 
 def _retries(marks: Sequence[Mark], wall: float) -> Iterator[Signal]:
     retries = _faded(marks, "retry", wall, DAY)
-    yield Signal("retries", retries / 4, f"jobs had to start again {max(1, round(retries))}x of late")
+    yield Signal("retries", retries / 4, f"jobs were recently restarted {max(1, round(retries))}x")
     if (users := _faded(marks, "failure", wall, DAY)) > _UNLUCKY_USERS:
-        reason = f"the last {sum(each.kind == 'failure' for each in marks)} users' jobs all failed at once"
+        reason = (
+            f"jobs of the last {sum(each.kind == 'failure' for each in marks)} users all failed right after starting"
+        )
         yield Signal("retries", (users - _UNLUCKY_USERS) / 3, reason)
 
 
 def _slowdown(situation: Situation, gpu: GpuSample, trend: GpuTrend) -> Iterator[Signal]:
     if (loss := trend.clock_loss(situation.trends.clock)) is not None:
         strength = (loss - _CLOCK_NOISE) / (_WORST_SLOWDOWN - _CLOCK_NOISE)
-        yield Signal("slowdown", strength, f"its clock under load is {loss:.0%} below its own usual")
+        yield Signal("slowdown", strength, f"its clock under load is {loss:.0%} lower than usual")
     if named := situation.slowdowns.get(gpu.uuid):
         # Any user can say so, so by itself it stays short of the whole weight.
         strength = 0.75 * min(1.0, (named.factor - 1) / _WORST_SLOWDOWN)
@@ -133,7 +135,7 @@ def _gpu_links(situation: Situation, gpu: GpuSample, trend: GpuTrend) -> Iterato
     if missing := checks.missing_nvlinks(situation, gpu):
         yield Signal("links", 1.0, f"it has lost {missing} of its NVLinks")
     if errors := trend.link_errors.now(situation.trends.clock, DAY):
-        yield Signal("links", min(0.5, _by_decades(errors, 1000, 6)), f"{errors:,.0f} NVLink and PCIe errors of late")
+        yield Signal("links", min(0.5, _by_decades(errors, 1000, 6)), f"{errors:,.0f} recent NVLink and PCIe errors")
 
 
 def _ports(situation: Situation) -> Iterator[Signal]:
@@ -143,12 +145,12 @@ def _ports(situation: Situation) -> Iterator[Signal]:
     for name, trend in situation.trends.ports.items():
         flaps, errors = trend.flaps_today(clock), trend.errors.now(clock, DAY)
         yield Signal("links", (flaps / checks.FLAPS_A_DAY) ** 2, f"the port {name} has gone down {flaps}x in a day")
-        yield Signal("links", min(0.5, _by_decades(errors, 1000, 6)), f"{errors:,.0f} errors on {name} of late")
+        yield Signal("links", min(0.5, _by_decades(errors, 1000, 6)), f"{errors:,.0f} recent errors on {name}")
 
 
 def _host(situation: Situation, marks: Sequence[Mark]) -> Iterator[Signal]:
     wall = situation.sample.at
-    yield Signal("host", 0.7 * _faded(marks, "unclean-boot", wall, _WEEK), "it went down without a shutdown")
+    yield Signal("host", 0.7 * _faded(marks, "unclean-boot", wall, _WEEK), "it went down without a clean shutdown")
     yield Signal("host", 0.7 * _faded(marks, "crash", wall, _WEEK), "its kernel has crashed or locked up")
     yield Signal("host", min(0.3, 0.1 * _faded(marks, "oom", wall, DAY)), "it has run out of memory")
     for sensor in situation.sample.bmc.sensors or ():

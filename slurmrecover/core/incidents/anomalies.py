@@ -38,4 +38,4 @@ def stragglers_gpu(state: NodeState, job: Job, uuid: str | None, index: int | No
 def why_no_restart(state: NodeState, job: Job, record: JobRecord | None) -> str | None:
     if record is None or not record.running:
         return "it is not running"
-    return eligibility.refusal(state.policy, record, job) or ("it is being recovered already" if job.hit else None)
+    return eligibility.refusal(state.policy, record, job) or ("it is already being recovered" if job.hit else None)

@@ -114,7 +114,10 @@ def poison(state: NodeState, incident: Incident, fault: Fault) -> Iterator[Actio
             for hit in state.recoveries_of(job.id):
                 hit.suspect_since = since
             yield Poison(job.id, since)
-            text = f"Job {job.id}'s state from just before this fault on is suspect, and will not be resumed from."
+            text = (
+                f"Job {job.id} may have computed wrong values, so its snapshots since just before this fault will not "
+                "be restored."
+            )
             yield Note("job.poisoned", text, incident.id, job.id, job.uid)
 
 
@@ -140,7 +143,9 @@ def on_survey(state: NodeState, incident: Incident, local_jobs: tuple[LocalJob, 
     yield from watches.values()
     yield from _move_those_in_the_way(state, incident, local_jobs, now)
     if not found and incident.phase is RepairPhase.SURVEYING:
-        yield Note("node.no-jobs", f"No job from before the fault is left on {incident.place}.", incident=incident.id)
+        yield Note(
+            "node.no-jobs", f"No job that was running at the fault is left on {incident.place}.", incident=incident.id
+        )
 
 
 def _watch(state: NodeState, incident: Incident, fault: Fault, local_job: LocalJob, now: float) -> WatchRanks | None:

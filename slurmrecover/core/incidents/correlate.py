@@ -194,7 +194,7 @@ def _open(state: NodeState, fault: Fault, earlier: Incident | None) -> Incident:
 def _announce(state: NodeState, incident: Incident, fault: Fault) -> Note:
     text = f"{fault.label} on {fault.place(state.gpus)}: {fault.diagnosis.explanation}."
     if fault.diagnosis.culprit is Culprit.USER and fault.gpu and not fault.diagnosis.is_urgent:
-        text += " That is usually the application's own bug, and by itself calls for nothing."
+        text += " That is usually a bug in the application, so no action is taken for it alone."
     return Note("fault.synthetic" if fault.is_synthetic else "fault.seen", text, incident=incident.id)
 
 
@@ -203,7 +203,7 @@ def _merge(state: NodeState, incident: Incident, fault: Fault) -> Iterator[Actio
     incident.count += 1
     if fault.diagnosis.is_urgent and _after_reset(incident, fault):
         if not incident.flaw:  # which also has it journalled, as a mere repeat is not
-            yield Note("node.relapsed", f"{fault.label} has come again after the repair.", incident=incident.id)
+            yield Note("node.relapsed", f"{fault.label} occurred again after the repair.", incident=incident.id)
         incident.flaw = f"it faulted again after its repair ({fault.label})"
     if incident.phase is Phase.AWAITING_BUDGET and fault.diagnosis.hits_jobs and not incident.surveying:
         # Without a drain, new jobs land on it.

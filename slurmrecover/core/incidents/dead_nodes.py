@@ -16,7 +16,7 @@ from slurmrecover.core.recovery import reruns
 
 _FROM_RANKS = (Sign.HANG, Sign.RANK_DIED)
 _DEAD = Diagnosis("a crash, a power cut or a lost network", scope=Scope.NODE, culprit=Culprit.HARDWARE)
-_RETURNED = Diagnosis("its srun has killed the step that has the same number now", scope=Scope.NODE)
+_RETURNED = Diagnosis("its old srun killed the current job step, which has the same step id", scope=Scope.NODE)
 
 
 def on_suspicion(job: Job, suspicion: Suspicion, now: float) -> Iterator[Action]:
@@ -51,7 +51,7 @@ def on_probe(state: NodeState, job: Job, suspicion: Suspicion, result: Result, n
     yield from correlate.begin(state, fault, None)
     incident = state.incidents[fault.subject]
     if dead:
-        yield Note("alert.node-dead", f"slurmd does not answer on {some(dead)}, of job {job.id}.", incident.id)
+        yield Note("alert.node-dead", f"slurmd does not answer on {some(dead)}, where job {job.id} runs.", incident.id)
     if sign is not Sign.REPLACED:
         job.launcher_state, job.has_lost_launcher = None, sign is Sign.LAUNCHER_SILENT
     reason = RestartReason.REPLACED if sign is Sign.REPLACED else RestartReason.HIT
@@ -68,5 +68,5 @@ def _fault_of(suspicion: Suspicion, result: Result) -> Fault:
 
 
 def on_step_daemons_ended(job: int, steps: tuple[str, ...]) -> Iterator[Action]:
-    text = f"Ended slurmstepd of {some(steps)}, which had no process left and waited for a dead node."
+    text = f"Killed slurmstepd of {some(steps)}, which had no process left and was waiting for a dead node."
     yield Note("job.step-daemons-ended", text, job=job)

@@ -25,7 +25,8 @@ def on_fault(state: NodeState, fault: Fault) -> Iterator[Action]:
     if len(state.offline_pages) >= policy.pages:
         text = f"Page {page:#x} of {fault.place(())} has had {errors} corrected errors, but stays in use"
         yield Note(
-            "alert.page-budget-spent", f"{text}: the budget of {policy.pages} pages is spent. Replace the memory."
+            "alert.page-budget-spent",
+            f"{text}: the limit of {policy.pages} offline pages is reached. Replace the memory.",
         )
     else:
         state.offline_pages += (page,)

@@ -13,7 +13,7 @@ from slurmrecover.core.model.state import Incident, Job, NodeState
 
 def begin_drill(state: NodeState, event: Drilled, now: float) -> Iterator[Action]:
     diagnosis = Diagnosis(
-        "a rehearsal, in which nothing is broken",
+        "a fake fault to test recovery; nothing is broken",
         scope=Scope.NODE,
         culprit=Culprit.HARDWARE,
         remedy=Remedy.RESET_GPU if event.drains else Remedy.RESTART_APP,

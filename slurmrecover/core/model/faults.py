@@ -120,7 +120,7 @@ _PLACES = {
     "sxid": "the NVSwitch",
     "storage": "storage",
     "check": "the node",
-    DRILL: "an imaginary GPU",
+    DRILL: "a fake GPU",
     HANG: "the node",
     FAILURE: "the node",
     TIME_LIMIT: "the node",

@@ -159,7 +159,7 @@ class Interruption(Struct, frozen=True, omit_defaults=True):
             return f"node {self.node}, an earlier run's batch host, came back"
         if self.by_launcher:
             return "its launcher replaced a node" if self.launch else "its launcher could not restart it in place"
-        state = "was getting sick" if self.early else "was known to be bad" if self.turned_away else "failed"
+        state = "showed signs of failing" if self.early else "had a known fault" if self.turned_away else "failed"
         is_whole, detail = self.gpu.startswith("the node"), self.gpu.removeprefix("the node")
         part = f"node {self.node}{detail}" if is_whole else f"{self.gpu} on node {self.node}"
         return "the job hung" if self.hang else f"{part} {state}"
@@ -178,14 +178,14 @@ def notice_of(entry: Interruption, job: str) -> str:
         deed = f"was requeued, and {entry.failure.decision}"
     elif entry.held:
         deed = (
-            f"is held, as {entry.restarts_without_progress} runs in a row showed no progress (scontrol release {job})"
+            f"is held after {entry.restarts_without_progress} runs in a row without progress (scontrol release {job})"
         )
     elif entry.evacuated:
         deed = "was saved and moved"
     elif entry.early or entry.turned_away:
-        deed = "was moved in time" if entry.early else "was sent elsewhere before it began"
+        deed = "was moved as a precaution" if entry.early else "was requeued before it started"
     else:
-        deed = "was moved to let a repair go ahead" if entry.moved else "was requeued"
+        deed = "was moved to make way for a repair" if entry.moved else "was requeued"
     when = f"in run {entry.attempt + 1}" if entry.launch else f"after run {entry.attempt + 1}"
     return f"slurmrecover: {when}, job {job} {deed}; {what}. See: slurmrecover explain {job}"
 

@@ -36,7 +36,9 @@ def parse_options(comment: str) -> Options:
     """A wrong option costs only itself: the job is still recovered, and `explain` names the problem."""
     if not (request := _REQUEST.search(comment)):
         forgotten = re.search(r"(?:^|[\s;,])(?:signal|grace|retry|continue)=", comment)
-        return Options(problems=("Its comment's options were ignored: put recover= before them.",) if forgotten else ())
+        return Options(
+            problems=("The options in its --comment were ignored: put recover= before them.",) if forgotten else ()
+        )
     fields: dict[str, Any] = {}
     problems = []
     for option in filter(None, map(str.strip, (request["options"] or "").split(","))):

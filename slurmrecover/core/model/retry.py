@@ -59,10 +59,13 @@ class Failure(Struct, frozen=True, omit_defaults=True):
                 return f"gets retry {self.retries} of {self.limit}"
             case Verdict.OWN_ERROR:
                 is_known = None not in (*self.earlier_steps, self.step)
-                where = "at the same step" if is_known else "and none is known to have got further"
-                return f"is not retried: {RUNS_AT_ONE_STEP} runs in a row have failed {where}, so the error is its own"
+                where = "at the same step" if is_known else "with no sign of progress"
+                return (
+                    f"is not retried: {RUNS_AT_ONE_STEP} runs in a row have failed {where}, which points to an error "
+                    "in the job itself"
+                )
             case Verdict.NO_RETRIES_LEFT:
-                return f"is not retried: it has had all its retries ({self.limit})"
+                return f"is not retried: it has reached its retry limit ({self.limit})"
             case Verdict.NO_REQUEUE:
                 return "is not retried: requeueing is off for it (--no-requeue, or the cluster's default)"
         return "is not retried: it was told to stop"

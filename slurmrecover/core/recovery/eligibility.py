@@ -20,7 +20,7 @@ def refusal(policy: Policy, record: JobRecord, job: Job | None = None) -> str | 
     if policy.needs_opt_in and not options.asked:
         return "this cluster restarts only jobs submitted with --recover or --comment=recover"
     if restart_limit(policy, options, watched=True) == 0:
-        return "it is allowed no restarts"
+        return "its restart limit is 0"
     return None
 
 

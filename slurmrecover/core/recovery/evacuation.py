@@ -37,4 +37,4 @@ def on_ready(state: NodeState, job: Job, result: Result, now: float) -> Iterator
         )
         yield from recovery.begin(state, incident, incident.cause, result.local_jobs[0], now, RestartReason.EVACUATED)
     elif result.detail:
-        yield Note("job.not-moved", f"Job {job.id} is not moved, as {result.detail}.", job=job.id, uid=job.uid)
+        yield Note("job.not-moved", f"Job {job.id} is not moved: {result.detail}.", job=job.id, uid=job.uid)

@@ -65,8 +65,9 @@ def timed(entry: Interruption, action: RecordFirstStep) -> Interruption:
     return replace(entry, resumption=entry.resumption or resumption, resumed_step=restored)
 
 
-def on_recorded(action: RecordFirstStep, stories: tuple[Interruption, ...]) -> Iterator[Action]:
+def on_recorded(action: RecordFirstStep, stories: tuple[Interruption, ...], name: str) -> Iterator[Action]:
+    """`name` is the job's id as Slurm shows it, such as 3_0 for an array task."""
     for story in stories:
         redone = "unknown" if story.steps_redone is None else story.steps_redone
-        text = f"Job {action.job} made its first step {story.seconds:.2f} s after it was interrupted."
+        text = f"Job {name or action.job} finished its first step {story.seconds:.2f} s after it was interrupted."
         yield Note("job.resumed", f"{text} Steps redone: {redone}.", job=action.job, uid=action.uid, story=story)

@@ -32,13 +32,13 @@ _PLIGHTS = {
     HANG: "hangs",
     EVACUATION: "is moved off {cause.part} for maintenance: {cause.diagnosis.explanation}",
     DEAD_NODE: "has lost {cause.part}",
-    LAUNCHER: "has a launcher that says: {cause.diagnosis.explanation}",
-    RETURNED_HOST: "has lost its step to {cause.part}",
+    LAUNCHER: "has a launcher that reports: {cause.diagnosis.explanation}",
+    RETURNED_HOST: "has lost its job step because of {cause.part}",
 }
 _REASONS = {
-    Reason.IN_THE_WAY: "is in the way of the repair of",
-    Reason.EARLY: "has a spare node, and is moved off",
-    Reason.TURNED_AWAY: "is turned away from",
+    Reason.IN_THE_WAY: "is blocking the repair of",
+    Reason.EARLY: "has a spare node free, and is being moved off",
+    Reason.TURNED_AWAY: "is blocked from starting on",
 }
 
 
@@ -103,7 +103,7 @@ def begin(
         return  # two components of a heterogeneous job share this node
     if reason in (Reason.HIT, Reason.TURNED_AWAY) and not cause.is_synthetic:
         history.on_retry(state, incident, now)
-    how = _REASONS.get(reason) or ("was using" if cause.gpu or cause.is_drill else "is hit by the fault of")
+    how = _REASONS.get(reason) or ("was using" if cause.gpu or cause.is_drill else "is affected by the fault of")
     plight = _PLIGHTS.get(cause.kind, "").format(cause=cause) or f"{how} {recovery.place}"
     found = f"Job {record.whole} {plight}"
     if reason in _RERUNS:
@@ -214,16 +214,16 @@ def advance(state: NodeState, recovery: Recovery, result: Result, now: float) ->
         case Phase.NOTIFYING, Outcome.DONE if not (save.script_saves or save.is_optional):
             recovery.saving_steps = result.steps
         case Phase.UNSTICKING, Outcome.DONE:
-            yield from repair.demand_reboot(state, f"job {job}'s processes did not end", now)
+            yield from repair.demand_reboot(state, f"job {job}'s processes did not exit", now)
         case Phase.UNSTICKING, outcome:
             recovery.fenced &= outcome not in (Outcome.BUSY, Outcome.BLOCKED, Outcome.FOREIGN)  # which lift the fence
-            text = "A job's processes do not end, and the repair waits for them."
+            text = "A job's processes have not exited, and the repair is waiting for them."
             yield Note("alert.processes-stuck", text, recovery.incident)
         case Phase.KEEPING_OUTPUT, Outcome.FAILED:
-            recovery.remarks += (f"Job {job}'s output could not be set aside: {result.detail}",)
+            recovery.remarks += (f"Could not back up job {job}'s output file: {result.detail}",)
             yield _note(recovery, "job.output-not-kept", recovery.remarks[-1])
     yield from fire(state, recovery, result.outcome, now, result.detail)
 
 
 def flush_remark(state: NodeState, problem: str) -> str:
-    return problem and f"Snapshots on {state.node} were not flushed: {problem}"
+    return problem and f"Snapshots on {state.node} were not flushed to disk: {problem}"

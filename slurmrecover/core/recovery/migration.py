@@ -37,11 +37,14 @@ def measures(state: NodeState, acts: bool) -> Iterator[str]:
         yield f"The node {drain} for {incident.summary}."
     for job in state.jobs.values():
         if acts and caution(state, job) == _AILING and not job.hit:
-            yield f"Job {job.id} runs on until it can be moved, and is asked for {_AILING} times as many snapshots."
+            yield (
+                f"Job {job.id} keeps running until it can be moved, and is asked to take snapshots {_AILING} times as "
+                "often."
+            )
     if state.is_degraded and acts:
-        yield "Jobs here are asked for twice as many snapshots, and a repair's probation is twice as long."
+        yield "Jobs here are asked to take snapshots twice as often, and probation after a repair lasts twice as long."
     elif state.is_degraded:
-        yield "In the mode act, jobs here would take more snapshots."
+        yield "With mode: act, jobs here would take snapshots more often."
     if state.site_weight is not None:
         yield "Its Weight in Slurm is raised, so other nodes are used first."
 
@@ -83,7 +86,7 @@ def on_room(state: NodeState, job: Job, result: Result, now: float) -> Iterator[
         [local_job] = result.local_jobs
         yield from recovery.begin(state, incident, incident.cause, local_job, now, RestartReason.EARLY, result.spares)
     else:
-        text = f"Job {job.id} stays on {incident.place}, as {result.detail.rstrip('.')}."
+        text = f"Job {job.id} stays on {incident.place}: {result.detail.rstrip('.')}."
         yield Note("job.not-moved", text, incident.id, job.id, job.uid)
 
 
@@ -123,7 +126,7 @@ def on_prolog_check(state: NodeState, job: Job, result: Result, now: float) -> I
     if state.node in local_job.allocation.required:
         refusal = "it asked for this node by name"
     elif previous and previous.turned_away >= _MAX_TURNS:
-        refusal = f"{_MAX_TURNS} nodes in a row have turned it away"
+        refusal = f"{_MAX_TURNS} nodes in a row have rejected it"
     if refusal:
         text = f"Job {record.whole} starts in spite of the fault of {barring[0].place}: {refusal}."
         yield Note("alert.job-admitted", text, barring[0].id, job.id, job.uid)

@@ -114,7 +114,7 @@ def _continue(state: NodeState, job: Job, local_job: LocalJob, now: float, grace
     if not _is_leader(record):
         return
     is_spent = number > job.continuations
-    refusal = f"it has had all its new runs ({job.continuations})" * is_spent or eligibility.refusal(
+    refusal = f"it has reached its limit of continuations ({job.continuations})" * is_spent or eligibility.refusal(
         state.policy, record
     )
     if refusal:

@@ -62,19 +62,31 @@ def _repair_under_way(state: NodeState, recovery: Recovery) -> bool:
     return _repair_expected(state, recovery) and repair.is_under_repair(state)
 
 
-_GRACE = Phase.NOTIFYING, "job.gets-grace", "Job {job} saves its own state, and gets {grace:g} s. {detail}"
-_SAVED = Phase.REQUEUEING, "job.acknowledged", "Job {job} acknowledged its save."
-_NOT_STOPPED = Phase.FINISHING, "job.left-running", "Job {job} is left running, as it did not stop within {grace:g} s."
-_NOT_TOLD = Phase.FINISHING, "job.left-running", "Job {job} is left running, as it could not be told to save: {detail}"
+_GRACE = Phase.NOTIFYING, "job.gets-grace", "Job {job} saves its own state, and has {grace:g} s to do so. {detail}"
+_SAVED = Phase.REQUEUEING, "job.acknowledged", "Job {job} confirmed its save."
+_NOT_STOPPED = Phase.FINISHING, "job.left-running", "Job {job} is left running: it did not stop within {grace:g} s."
+_NOT_TOLD = (
+    Phase.FINISHING,
+    "job.left-running",
+    "Job {job} is left running, because it could not be told to save: {detail}",
+)
 _REQUEUED = "job.requeued", "Requeued job {job}."
 _REQUEUED_ALREADY = "job.requeued-already", "Job {job} has been requeued already."
 _WITHHELD = "job.requeue-withheld", "Would have requeued job {job}, but {detail}."
-_SPARED = Phase.CLOSED, "alert.job-spared", "Job {job} is left running until it fails or hangs, as {detail}."
+_SPARED = Phase.CLOSED, "alert.job-spared", "Job {job} is left running until it fails or hangs: {detail}."
 _RESTARTED = Phase.FINISHING, "job.restarted", "Job {job} restarted."
 _ENDED = Phase.FINISHING, "job.ended", "Job {job} had finished or was cancelled, so it is not restarted."
-_QUEUED = Phase.RELEASING, "job.no-spare", "No spare is free, so job {job} waits in the queue."
-_TOO_LATE = Phase.RELEASING, "job.repair-too-late", "The repair will not end in time, so job {job} waits in the queue."
-_NO_ANSWER = Phase.RELEASING, "job.no-answer", "Could not look for a spare, so job {job} waits in the queue: {detail}"
+_QUEUED = Phase.RELEASING, "job.no-spare", "No spare node is free, so job {job} waits in the queue."
+_TOO_LATE = (
+    Phase.RELEASING,
+    "job.repair-too-late",
+    "The repair will not finish in time, so job {job} waits in the queue.",
+)
+_NO_ANSWER = (
+    Phase.RELEASING,
+    "job.no-answer",
+    "Could not look for a spare node, so job {job} waits in the queue: {detail}",
+)
 _SPARE = Phase.RELEASING, "job.spare-found", "A spare node is free for job {job}."
 _OWN_NODES = Phase.RELEASING, "job.own-nodes", "Job {job} can restart on its own nodes."
 
@@ -92,14 +104,14 @@ TABLE: Table[Phase] = Table(
     # In place.
     (Phase.CONSULTING, [
         Row(Outcome.WITHHELD, Phase.CLOSED, "job.relaunch-withheld",
-            "Would have had job {job} restarted in place, but {detail}."),
+            "Would have restarted job {job} in place, but {detail}."),
         Row(Outcome.OVER_BUDGET, *_SPARED),
         Row(Outcome, Phase.RELAUNCHING, "job.launcher-asked", "Asked job {job}'s launcher to restart it in place."),
     ]),
     (Phase.RELAUNCHING, [
         Row(Outcome.DONE, Phase.RECORDING, "job.relaunched", "Job {job} restarted in place, {detail}."),
         Row(Outcome, Phase.FINISHING, "job.refused", "Job {job} is not restarted: {detail}, and {refusal}.", _refused),
-        Row(Outcome, Phase.FENCING, "job.falls-back", "Job {job} is to be requeued, as {detail}."),
+        Row(Outcome, Phase.FENCING, "job.falls-back", "Job {job} will be requeued: {detail}."),
     ]),
     (Phase.RECORDING, [Row(Outcome, Phase.CLOSED), Row(Trigger.REBOOTED, Phase.RECORDING)]),
 
@@ -107,17 +119,18 @@ TABLE: Table[Phase] = Table(
     (Phase.FENCING, [
         Row(Outcome.FOREIGN, Phase.FOLLOWING, "job.following", "Another node's daemon is recovering job {job}."),
         Row(Outcome.WITHHELD, Phase.CLOSED, *_WITHHELD),
-        Row(Outcome.BLOCKED, Phase.CLOSED, "job.not-moved", "Job {job} is not moved, as {detail}."),
+        Row(Outcome.BLOCKED, Phase.CLOSED, "job.not-moved", "Job {job} is not moved: {detail}."),
         Row(Outcome.OVER_BUDGET, *_SPARED),
         Row(Outcome, *_GRACE, _saves),
-        Row(Outcome.DONE, Phase.REQUEUEING, "job.fenced", "Fenced job {job}'s nodes, so that no other job takes them."),
+        Row(Outcome.DONE, Phase.REQUEUEING, "job.fenced",
+            "Fenced job {job}'s nodes with a reservation, so that no other job takes them."),
         Row(Outcome.SKIPPED, Phase.REQUEUEING),
         Row(Outcome, Phase.REQUEUEING, "job.not-fenced", "Job {job}'s nodes could not be fenced: {detail}"),
     ]),
     (Phase.FOLLOWING, [
         Row(Outcome.TIMEOUT, Phase.CLOSED, when=_optional),
         Row(Outcome.TIMEOUT, Phase.REQUEUEING, "job.taken-over",
-            "Job {job}'s recovery has stalled there, so this node takes it over."),
+            "Job {job}'s recovery has stalled on the other node, so this node takes it over."),
         Row(Outcome, Phase.CLOSED),
     ]),
     (Phase.NOTIFYING, [
@@ -133,9 +146,9 @@ TABLE: Table[Phase] = Table(
         Row(Outcome.TIMEOUT, *_SAVED, _optional),
         Row(Outcome.FAILED, *_SAVED, _optional),
         Row(Outcome.TIMEOUT, Phase.REQUEUEING, "job.save-unconfirmed",
-            "Job {job} did not confirm a save in {grace:g} s: not flushed."),
-        Row(Outcome.FAILED, Phase.REQUEUEING, "job.save-unknown", "Job {job}'s save could not be followed: {detail}"),
-        Row(Outcome, Phase.REQUEUEING, "job.stopped-in-grace", "Job {job} stopped before its grace time was up."),
+            "Job {job} did not confirm a save in {grace:g} s, so its latest state was not flushed."),
+        Row(Outcome.FAILED, Phase.REQUEUEING, "job.save-unknown", "Could not wait for job {job}'s save: {detail}"),
+        Row(Outcome, Phase.REQUEUEING, "job.stopped-in-grace", "Job {job} stopped before its grace period ended."),
     ]),
     ((Phase.NOTIFYING, Phase.GRACE), [
         Row(Trigger.HIT, Phase.REQUEUEING, "job.hit-while-moving", "A fault has now hit job {job}."),
@@ -151,17 +164,18 @@ TABLE: Table[Phase] = Table(
     ]),
     (Phase.REQUEUEING, [
         Row(Outcome.UNCLEAR, Phase.SETTLING, "job.maybe-cancelled",
-            "Job {job} is ending without an error; waiting to rule out a cancel."),
+            "Job {job} is ending without an error; waiting to see whether it was cancelled."),
         Row(Outcome.WITHHELD, Phase.FINISHING, *_WITHHELD),
         Row(Outcome, Phase.FINISHING, "job.requeue-failed", "Job {job} could not be requeued: {detail}"),
     ]),
     (Phase.SETTLING, [Row(Outcome, Phase.FINISHING, "job.requeue-failed", "Job {job} was not requeued: {detail}")]),
     ((Phase.SETTING_DOWN, Phase.AWAITING_DOWN), [
-        Row(Outcome.DONE, Phase.FLUSHING, "job.dead-set-down", "Set {detail} down, so that job {job} need not wait."),
+        Row(Outcome.DONE, Phase.FLUSHING, "job.dead-set-down", "Set {detail} DOWN, so that job {job} need not wait."),
         Row(Outcome.ALREADY, Phase.FLUSHING),
     ]),
     (Phase.SETTING_DOWN, [
-        Row(Outcome, Phase.AWAITING_DOWN, "job.awaits-down", "Job {job} waits until its dead node is down: {detail}."),
+        Row(Outcome, Phase.AWAITING_DOWN, "job.awaits-down",
+            "Job {job} waits until Slurm marks its dead node DOWN: {detail}."),
     ]),
     (Phase.AWAITING_DOWN, [Row(Outcome, Phase.FLUSHING)]),
     (Phase.EXPEDITING, [
@@ -171,11 +185,11 @@ TABLE: Table[Phase] = Table(
     ]),
     (Phase.FLUSHING, [
         Row(Outcome.DONE, Phase.KEEPING_OUTPUT, "job.stopped", "Job {job} has ended on all its nodes."),
-        Row(Outcome.STUCK, Phase.UNSTICKING, "job.stuck", "Job {job}'s processes on this node do not end."),
+        Row(Outcome.STUCK, Phase.UNSTICKING, "job.stuck", "Job {job}'s processes on this node have not exited."),
     ]),
     (Phase.UNSTICKING, [
-        Row(Outcome.DONE, Phase.FLUSHING, "job.freed", "Set the node down, so that job {job} can go on without it."),
-        Row(Outcome, Phase.FLUSHING, "job.not-freed", "The node is not set down to free job {job}, as {detail}."),
+        Row(Outcome.DONE, Phase.FLUSHING, "job.freed", "Set the node DOWN, so that job {job} can restart without it."),
+        Row(Outcome, Phase.FLUSHING, "job.not-freed", "The node was not set DOWN to free job {job}: {detail}."),
     ]),
     (Phase.KEEPING_OUTPUT, [
         Row(Outcome, Phase.RELEASING, when=_expedited),
@@ -185,20 +199,21 @@ TABLE: Table[Phase] = Table(
     ]),
     (Phase.HOLDING_JOB, [
         Row(Outcome.DONE, Phase.FINISHING, "job.held",
-            "Job {job} is held, as {restarts} runs in a row showed no progress. "
-            "Its owner can let it go on with: scontrol release {job}"),
+            "Job {job} is held after {restarts} runs in a row without progress. Its owner can release it with: "
+            "scontrol release {job}"),
         Row(Outcome.GONE, *_ENDED),
         Row(Outcome, Phase.FINISHING, "job.not-held",
-            "Job {job} has had its restarts, but could not be held: {detail}"),
+            "Job {job} has reached its restart limit, but could not be held: {detail}"),
     ]),
     (Phase.PLACING, [
         Row(Outcome.SPARE, *_SPARE),
         Row(Outcome, *_QUEUED, _unguarded),
         Row(Outcome.OWN_NODES, *_OWN_NODES),
         Row(Outcome.NO_ROOM, Phase.AWAITING_REPAIR, "job.awaits-repair",
-            "No spare is free, so job {job} keeps its nodes for the repair.", _repair_expected),
+            "No spare node is free, so job {job} keeps its nodes during the repair.", _repair_expected),
         Row(Outcome.FAILED, Phase.AWAITING_REPAIR, "job.awaits-repair",
-            "Could not look for a spare, so job {job} keeps its nodes for the repair: {detail}", _repair_under_way),
+            "Could not look for a spare node, so job {job} keeps its nodes during the repair: "
+            "{detail}", _repair_under_way),
         Row(Outcome.NO_ROOM, *_QUEUED),
         Row(Outcome, *_NO_ANSWER),
     ]),
@@ -223,9 +238,9 @@ TABLE: Table[Phase] = Table(
         Row(Outcome, Phase.FINISHING, "job.left-to-slurm", "Job {job} is left to Slurm's own timers: {detail}"),
     ]),
     (Phase.FINISHING, [
-        Row(Outcome.FAILED, Phase.CLOSED, "job.not-tidied", "Could not tidy up after job {job}: {detail}"),
+        Row(Outcome.FAILED, Phase.CLOSED, "job.not-tidied", "Could not clean up after job {job}'s recovery: {detail}"),
         Row(Outcome.BUSY, Phase.EXCLUDING_NODE, "job.excludes-node",
-            "Job {job} excludes this node until it is drained or well."),
+            "Job {job} excludes this node until it is drained or healthy."),
         Row(Outcome, Phase.CLOSED),
     ]),
     (Phase.EXCLUDING_NODE, [Row(Outcome, Phase.CLOSED)]),

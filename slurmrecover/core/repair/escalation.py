@@ -7,19 +7,19 @@ from msgspec.structs import replace
 from slurmrecover.core.model.faults import SITE, UNKNOWN_GPU, Fault, Gpu, Remedy, Rung
 from slurmrecover.core.model.state import Attempt, Incident, NodeState, RecoveryPhase, RepairPhase
 
-NAMES = {Rung.RESET: "a reset", Rung.RELOAD: "a reload of the driver", Rung.REBOOT: "a reboot"}
+NAMES = {Rung.RESET: "a reset", Rung.RELOAD: "a driver reload", Rung.REBOOT: "a reboot"}
 AT_WORK = (RepairPhase.RESETTING, RepairPhase.RELOADING, RepairPhase.REBOOTING)
 UNTIL_CHECK_PASSES = "it returns once that check passes"
-_FOR_A_PERSON = {Remedy.DRAIN: "a person must look at it", Remedy.REPLACE: "it must be replaced"}
+_FOR_A_PERSON = {Remedy.DRAIN: "it needs manual inspection", Remedy.REPLACE: "it must be replaced"}
 _FIRST_RUNG = {Remedy.RESET_GPU: Rung.RESET, Remedy.REBOOT: Rung.REBOOT}
 _FAILURES = {
     RepairPhase.AWAITING_LINK: "it is unknown whether the link is back",
     RepairPhase.AWAITING_IDLE: "it is unknown whether the GPU is idle",
     RepairPhase.RESETTING: "the reset failed",
-    RepairPhase.RELOADING: "the reload failed",
+    RepairPhase.RELOADING: "the driver reload failed",
     RepairPhase.REBOOTING: "the reboot failed",
     RepairPhase.VERIFYING: "the GPU cannot be verified",
-    RepairPhase.TESTING: "the site's own check failed",
+    RepairPhase.TESTING: "repair.check failed",
 }
 _MAX_ATTEMPTS = 200
 _DEGRADED_PROBATIONS = 2
@@ -62,7 +62,7 @@ def climb(state: NodeState, incident: Incident, flaw: str, advice: str = "") -> 
     if incident.by_hand or incident.rung is None:
         incident.verdict = incident.verdict or "; ".join(filter(None, (flaw, advice)))
         if incident.first_verdict and incident.verdict not in incident.first_verdict:
-            incident.verdict = f"{incident.first_verdict}; at its release, {incident.verdict}"
+            incident.verdict = f"{incident.first_verdict}; when tested for release, {incident.verdict}"
         incident.quarantined |= incident.remedy in _FOR_A_PERSON
     else:
         incident.failed_rung = max(incident.rung, incident.failed_rung or incident.rung, key=lambda rung: rung.rank)
@@ -78,7 +78,7 @@ def unmet_need(incident: Incident) -> str:
     """A fault that came during the repair may call for more than it."""
     needed = _FIRST_RUNG.get(incident.remedy)
     is_met = incident.remedy is Remedy.AWAIT_LINK or (needed and incident.rung and incident.rung.rank >= needed.rank)
-    return "" if is_met or incident.by_hand else f"{incident.strongest.label} came during the repair"
+    return "" if is_met or incident.by_hand else f"{incident.strongest.label} occurred during the repair"
 
 
 def touched(state: NodeState, incident: Incident) -> tuple[Gpu, ...]:
@@ -212,7 +212,7 @@ def _with_reason(incident: Incident, verdict: str) -> str:
 
 def _misfit(state: NodeState, incident: Incident, rung: Rung) -> str:
     if rung is Rung.REBOOT:  # Slurm would add to the other's reason
-        return "the drain is someone else's" if incident.drained_by_others else ""
+        return "someone else has drained the node" if incident.drained_by_others else ""
     if incident.pci == UNKNOWN_GPU:
         return "the log does not say which GPU to reset; reboot the node"
     if incident.gpu is None:
@@ -220,7 +220,7 @@ def _misfit(state: NodeState, incident: Incident, rung: Rung) -> str:
     if incident.gpu.amd:
         return "slurmrecover cannot reset an AMD GPU; reboot the node"
     if any(gpu.instances for gpu in touched(state, replace(incident, rung=rung))):
-        return "a reset would remove its MIG instances; reset it and make them again, or reboot the node"
+        return "a reset would remove its MIG instances; reset it and recreate them, or reboot the node"
     return ""
 
 
@@ -260,5 +260,5 @@ def _why_none(state: NodeState, incident: Incident, relapse: Attempt | None, spe
         advice = incident.advice or ("" if incident.failed_rung is Rung.REBOOT else "reboot the node")
         return "; ".join(filter(None, (incident.flaw, advice)))
     if incident.remedy is Remedy.RESET_GPU:
-        return _misfit(state, incident, Rung.RESET) or "it needs a reset, of which the budget allows none"
+        return _misfit(state, incident, Rung.RESET) or "it needs a reset, but the reset budget is 0"
     return _with_reason(incident, "it needs a reboot of the node")

@@ -15,7 +15,9 @@ from slurmrecover.core.model.table import Transition
 from slurmrecover.core.repair import escalation, reasons, verification
 from slurmrecover.core.repair.table import TABLE, Trigger, is_test_due
 
-_LOST_RECORD = Diagnosis("a drain of ours whose record is lost", scope=Scope.NODE, remedy=Remedy.DRAIN)
+_LOST_RECORD = Diagnosis(
+    "drained by slurmrecover, but the record of why is lost", scope=Scope.NODE, remedy=Remedy.DRAIN
+)
 _MAX_DRAIN_MARKS = 8
 CHECKING = (Phase.VERIFYING, Phase.TESTING)
 
@@ -115,6 +117,7 @@ def _worded(template: str, state: NodeState, incident: Incident, detail: str) ->
         rung=rung,
         node=state.node,
         detail=detail,
+        service=detail or "back in service",
         it=incident,
     )
 
@@ -174,7 +177,7 @@ def advance(state: NodeState, incident: Incident, result: Result, now: float) ->
     outcome = result.outcome
     trigger: Enum = outcome
     if incident.was_interrupted and outcome is Outcome.FOREIGN:  # so it counts against the budget
-        escalation.note_result(state, incident, "the daemon stopped during it", None)
+        escalation.note_result(state, incident, "the daemon stopped during the attempt", None)
     incident.was_interrupted = False
     match incident.phase:
         case _ if result.seen_out_at is not None and _has_faulted_since(state, incident, result.seen_out_at):

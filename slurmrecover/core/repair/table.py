@@ -71,19 +71,19 @@ def is_test_due(state: NodeState, incident: Incident) -> bool:
     return state.policy.has_check and not incident.flaw and bool(incident.rung or incident.by_hand)
 
 
-_RESUMED = "node.resumed-by-others", "Someone has put the node back in service, so the repair of {gpu} ends here."
+_RESUMED = "node.resumed-by-others", "Someone resumed the node, so the repair of {gpu} is cancelled."
 _UNREPAIRED = (
     "alert.resumed-unrepaired",
-    "Someone has put the node back in service, so jobs get {gpu} although it has not passed its check ({it.summary}).",
+    "Someone resumed the node, so jobs can use {gpu} although it has not passed its check ({it.summary}).",
 )
-_FAULTED = "node.faulted-since-resume", "Someone has put the node back in service, but {gpu} has faulted again."
+_FAULTED = "node.faulted-since-resume", "Someone resumed the node, but {gpu} has faulted again."
 _OVER_BUDGET = (
     "alert.over-budget",
-    "The node is not drained, although {gpu} is at fault: {detail}. It will be as soon as there is room.",
+    "The node is not drained, although {gpu} is faulty: {detail}. It will be drained as soon as the budget allows.",
 )
 _STAYS_OUT = "alert.stays-out", "The node stays out of service: {it.verdict}."
-_ESCALATED = "node.escalated", "Next is {rung}, as {it.flaw}."
-_PUT_OFF = "node.reset-put-off", "The reset of {gpu} is put off: {detail}."
+_ESCALATED = "node.escalated", "Escalating to {rung}: {it.flaw}."
+_PUT_OFF = "node.reset-put-off", "The reset of {gpu} is postponed: {detail}."
 _VERIFIED = "node.verified", "Verified {gpu}: {evidence}."
 _NOT_DRAINED = "node.drain-withheld", "Would have drained the node, but {detail}."
 _RECHECKED = "node.rebooted", "The node has rebooted, so {gpu}{detail} is checked again."
@@ -112,7 +112,7 @@ TABLE: Table[Phase] = Table(
         Row(Outcome.DONE, Phase.SURVEYING, "node.drained", "Drained the node, so that no new job lands on {target}."),
         Row(Outcome.ALREADY, Phase.SURVEYING, "node.drained-already", "The node is drained already."),
         Row(Outcome.FOREIGN, Phase.SURVEYING, "node.drained-by-others",
-            "Someone else has taken the node out, and their reason stays."),
+            "Someone else has already drained the node or set it down; their reason is kept."),
         Row(Outcome.OVER_BUDGET, Phase.CLOSED, *_PUT_OFF, _can_wait),
         Row(Outcome.OVER_BUDGET, Phase.SURVEYING, *_OVER_BUDGET),
         Row(Outcome.WITHHELD, Phase.SURVEYING, *_NOT_DRAINED),
@@ -121,10 +121,10 @@ TABLE: Table[Phase] = Table(
     (Phase.SURVEYING, [
         Row(Outcome, Phase.CLOSED, "node.no-repair", "{gpu} needs no repair.", _harmless),
         Row(Outcome, Phase.AWAITING_BUDGET, when=_over_budget),
-        Row(Outcome, Phase.WITHHELD, "node.repair-withheld", "Would have kept the node out{plan}.", _undrained),
+        Row(Outcome, Phase.WITHHELD, "node.repair-withheld", "Would have kept the node drained{plan}.", _undrained),
         Row(Outcome, Phase.KEEPING_OUT, *_STAYS_OUT, _condemned),
         Row(Outcome, Phase.INSPECTING, when=_has_rung),
-        Row(Outcome, Phase.AWAITING_LINK, "node.awaits-link", "The node stays out until its link is back."),
+        Row(Outcome, Phase.AWAITING_LINK, "node.awaits-link", "The node stays drained until its link is back."),
         Row(Trigger.NEEDS_REPAIR, Phase.DRAINING),
         Row(Trigger.PERMITTED, Phase.DRAINING, when=_undrained),  # its drain has just been withheld
     ]),
@@ -135,7 +135,8 @@ TABLE: Table[Phase] = Table(
     (Phase.AWAITING_LINK, [Row(Outcome.DONE, Phase.VERIFYING)]),
     (Phase.INSPECTING, [
         Row(Outcome, Phase.KEEPING_OUT, *_STAYS_OUT, _condemned),
-        Row(Outcome, Phase.RESUMING, "node.nothing-pending", "{gpu} reports nothing that a reset would apply.",
+        Row(Outcome, Phase.RESUMING, "node.nothing-pending",
+            "{gpu} has no pending memory repair, so it needs no reset.",
             _nothing_pending),
         Row(Outcome, Phase.AWAITING_IDLE, "node.unreadable", "{gpu} cannot be read before its repair: {detail}",
             _unread),
@@ -149,15 +150,16 @@ TABLE: Table[Phase] = Table(
     (Phase.AWAITING_IDLE, [
         Row(Outcome.DONE, Phase.REBOOTING, "node.rebooting", "No job is left, so Slurm is asked to reboot the node.",
             _needs_reboot),
-        Row(Outcome.DONE, Phase.RELOADING, "node.idle", "No job holds a GPU any more.", _needs_reload),
-        Row(Outcome.DONE, Phase.RESETTING, "node.idle", "No job holds {gpu}{peers} any more."),
+        Row(Outcome.DONE, Phase.RELOADING, "node.idle", "No job is using a GPU any more.", _needs_reload),
+        Row(Outcome.DONE, Phase.RESETTING, "node.idle", "No job is using {gpu}{peers} any more."),
         Row(Outcome, Phase.RESUMING, *_PUT_OFF, _can_wait),
     ]),
     (Phase.RESETTING, [
         Row(Outcome.DONE, Phase.VERIFYING, "node.reset", "Reset {gpu}{peers}."),
         Row(Outcome.ALREADY, Phase.VERIFYING, "node.reset-already", "{gpu} has been reset already."),
-        Row(Outcome.SKIPPED, Phase.VERIFYING, "node.advice-withdrawn", "Now idle, {gpu} needs no reset."),
-        Row(Outcome.BUSY, Phase.AWAITING_IDLE, "node.reset-waits", "The reset waits, as {detail}.", _must_go_on),
+        Row(Outcome.SKIPPED, Phase.VERIFYING, "node.advice-withdrawn",
+            "{gpu} is idle now, and no longer needs a reset."),
+        Row(Outcome.BUSY, Phase.AWAITING_IDLE, "node.reset-waits", "The reset is waiting: {detail}.", _must_go_on),
         Row(Outcome.BUSY, Phase.RESUMING, *_PUT_OFF, _can_wait),
         Row(Outcome.BLOCKED, Phase.RESUMING, *_PUT_OFF, _can_wait),
         Row(Outcome.WITHHELD, Phase.WITHHELD, "node.reset-withheld", "Would have reset {gpu}{peers}, but {detail}."),
@@ -165,19 +167,22 @@ TABLE: Table[Phase] = Table(
     (Phase.RELOADING, [
         Row(Outcome.DONE, Phase.VERIFYING, "node.reloaded", "Reloaded the driver."),
         Row(Outcome.ALREADY, Phase.VERIFYING, "node.reloaded-already", "The driver has been reloaded already."),
-        Row(Outcome.BUSY, Phase.AWAITING_IDLE, "node.reload-waits", "The reload waits, as {detail}.", _must_go_on),
+        Row(Outcome.BUSY, Phase.AWAITING_IDLE, "node.reload-waits",
+            "The driver reload is waiting: {detail}.", _must_go_on),
         Row(Outcome.WITHHELD, Phase.WITHHELD, "node.reload-withheld", "Would have reloaded the driver, but {detail}."),
     ]),
     (Phase.REBOOTING, [  # when it works, the next boot's daemon goes on
-        Row(Outcome.BUSY, Phase.AWAITING_IDLE, "node.reboot-waits", "The reboot waits, as {detail}.", _must_go_on),
+        Row(Outcome.BUSY, Phase.AWAITING_IDLE, "node.reboot-waits", "The reboot is waiting: {detail}.", _must_go_on),
         Row(Outcome.WITHHELD, Phase.WITHHELD, "node.reboot-withheld", "Would have rebooted the node, but {detail}."),
     ]),
     (Phase.CLAIMING, [
-        Row(Outcome.DONE, Phase.VERIFYING, "node.claimed", "Took the node over from Slurm, to test and return it."),
+        Row(Outcome.DONE, Phase.VERIFYING, "node.claimed",
+            "Changed the node from DOWN to drained, to test and resume it."),
         Row(Outcome.ALREADY, Phase.CLOSED, "node.resumed-already", "The node is in service already."),
-        Row(Outcome.FOREIGN, Phase.CLOSED, "node.drain-not-ours", "The node stays out for another's reason."),
-        Row(Outcome, Phase.CLOSED, "alert.left-down", "The node is left down, as {detail}. "
-            "To return it: scontrol update NodeName={node} State=RESUME"),
+        Row(Outcome.FOREIGN, Phase.CLOSED, "node.drain-not-ours",
+            "The node stays out of service, because someone else drained it or set it down."),
+        Row(Outcome, Phase.CLOSED, "alert.left-down",
+            "The node is left DOWN: {detail}. To resume it: scontrol update NodeName={node} State=RESUME"),
     ]),
     (Phase.VERIFYING, [
         Row(Outcome.DONE, Phase.CLAIMING, *_VERIFIED, _cured_unclaimed),
@@ -187,29 +192,30 @@ TABLE: Table[Phase] = Table(
         Row(Trigger.UNSETTLED, Phase.VERIFYING),
     ]),
     (Phase.TESTING, [
-        Row(Outcome.DONE, Phase.RESUMING, "node.check-passed", "The site's own check has passed.", _cured),
+        Row(Outcome.DONE, Phase.RESUMING, "node.check-passed", "repair.check passed.", _cured),
         Row(Outcome.SKIPPED, Phase.RESUMING, "node.check-skipped",
-            "The site's own check is not run, as jobs have held all GPUs throughout.", _cured),
+            "repair.check was skipped, because jobs were using all GPUs the whole time.", _cured),
         Row(Outcome.DONE, Phase.AWAITING_IDLE, *_ESCALATED, _uncured),
         Row(Outcome.WITHHELD, Phase.WITHHELD, "node.check-withheld",
-            "Would have run the site's own check, but {detail}."),
+            "Would have run repair.check, but {detail}."),
     ]),
     ((*AT_WORK, Phase.VERIFYING, Phase.TESTING), [Row(Outcome.FAILED, Phase.AWAITING_IDLE, *_ESCALATED, _uncured)]),
     # Whatever else happens on the way to a cure calls for a person.
     ((*_LOOKING_FOR_A_RESUME, Phase.AWAITING_LINK, Phase.VERIFYING), [Row(Outcome, Phase.KEEPING_OUT, *_STAYS_OUT)]),
     (Phase.RESUMING, [
-        Row(Outcome.DONE, Phase.CLOSED, "node.resumed", "The node is back in service."),
+        Row(Outcome.DONE, Phase.CLOSED, "node.resumed", "The node is {service}."),
         Row(Outcome.ALREADY, Phase.CLOSED, "node.resumed-already", "The node is in service already."),
-        Row(Outcome.SHARED, Phase.CLOSED, "node.out-for-another-fault", "The node stays out for another fault."),
+        Row(Outcome.SHARED, Phase.CLOSED, "node.out-for-another-fault",
+            "The node stays drained because of another fault."),
         Row(Outcome.FOREIGN, Phase.CLOSED, "node.drain-not-ours",
-            "The node stays out, because its drain is not ours to undo."),
+            "The node stays out of service, because slurmrecover did not drain it."),
         Row(Outcome.WITHHELD, Phase.WITHHELD, "node.resume-withheld", "Would have resumed the node, but {detail}."),
         Row(Outcome, Phase.WITHHELD, "node.resume-failed", "Could not resume the node: {detail}"),
     ]),
     (Phase.KEEPING_OUT, [
         Row(Outcome.OVER_BUDGET, Phase.AWAITING_BUDGET, *_OVER_BUDGET),
         Row(Outcome.FAILED, Phase.KEPT_OUT, "node.reason-not-set",
-            "Could not put that into the node's drain reason: {detail}"),
+            "Could not update the node's drain reason: {detail}"),
         Row(Outcome, Phase.KEPT_OUT),
     ]),
     (Phase.KEPT_OUT, [
@@ -232,14 +238,14 @@ TABLE: Table[Phase] = Table(
     ((Phase.AWAITING_IDLE, Phase.AWAITING_LINK), [Row(Trigger.WORSENED, Phase.AWAITING_IDLE)]),
     ((Phase.AWAITING_LINK, Phase.VERIFYING), [Row(Trigger.PORT_LOST, Phase.AWAITING_LINK)]),
     ((Phase.AWAITING_BUDGET, Phase.WITHHELD), [
-        Row(Trigger.SUBSIDED, Phase.CLOSED, "node.subsided", "The trouble with {gpu} has passed.", _undrained),
+        Row(Trigger.SUBSIDED, Phase.CLOSED, "node.subsided", "The fault of {gpu} has cleared.", _undrained),
     ]),
 
     # What people do.
     ((*_IDLE, Phase.AWAITING_LINK), [Row(Trigger.FOUND_RESUMED, Phase.CLOSED, *_UNREPAIRED)]),
     ((Phase.KEPT_OUT, Phase.AWAITING_LINK), [Row(Trigger.DRAINED_ANEW, Phase.CLOSED)]),
     (_IDLE, [
-        Row(Trigger.RELEASED, Phase.CLOSED, "node.forgotten", "The fault of {gpu} is forgotten.", _undrained),
+        Row(Trigger.RELEASED, Phase.CLOSED, "node.forgotten", "The fault of {gpu} is dismissed.", _undrained),
         Row(Trigger.RELEASED, Phase.VERIFYING),
     ]),
     (_OPEN, [

@@ -59,7 +59,7 @@ def flaw_in(before: Reading | None, after: Reading, memory_fault: bool) -> Flaw 
     if memory_fault and after.remap_pending is None and after.retirement_pending is None:
         return Flaw("the GPU does not report whether its memory was repaired", "check it with nvidia-smi -q")
     if after.uncorrected_errors and not (before and after.uncorrected_errors == before.uncorrected_errors):
-        return Flaw("it has new uncorrected memory errors since its repair")
+        return Flaw("it has new uncorrectable memory errors since its repair")
     if before and (after.remapped_rows or 0) < (before.remapped_rows or 0):
         return Flaw("its repair lost a row remap instead of applying it")
     return None
@@ -72,10 +72,10 @@ def evidence(incident: Incident) -> str:
 
 def _own_evidence(incident: Incident) -> str:
     if incident.is_maintenance:
-        return "each GPU answers that has no job, and no fault of its own"
+        return "every idle GPU without a fault of its own responds"
     if incident.gpu is None:
-        return "its link has stayed up" if incident.ports else "every GPU answers"
+        return "its link has stayed up" if incident.ports else "every GPU responds"
     if incident.gpu.amd:
-        return "its driver has brought it up"
+        return "its driver has initialised it"
     remapped = incident.before is not None and incident.before.remap_pending
-    return "the bad row is remapped" if remapped else "it answers, and no memory awaits repair"
+    return "the bad row is remapped" if remapped else "it responds, and no memory repair is pending"

@@ -158,7 +158,7 @@ async def set_down(context: Context, recovery: Recovery) -> Result:
     for each in (chosen := [each for each in found if each.node in dead and not each.is_responding]):
         await slurm.set_down(each.node, each.reason or NOT_RESPONDING)
     if left := [each.node for each in found if each not in chosen]:
-        return Result(Outcome.BUSY, f"Slurm has not given up on {some(left)}")
+        return Result(Outcome.BUSY, f"Slurm has not yet marked {some(left)} as not responding")
     return Result(Outcome.DONE, some([each.node for each in chosen])) if chosen else Result(Outcome.ALREADY)
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from slurmrecover.config.permission import WithheldError
 from slurmrecover.core.model.actions import Outcome, Result
 from slurmrecover.core.model.events import Event, PendingResumeSet, Recalled
-from slurmrecover.core.model.slurm import NodeRecord
+from slurmrecover.core.model.slurm import NodeRecord, maintenance_holds
 from slurmrecover.core.model.state import Incident, PendingResume, RepairPhase
 from slurmrecover.core.repair import machine as repair
 from slurmrecover.core.repair import reasons
@@ -22,6 +22,7 @@ from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.slurm.errors import SlurmError, SlurmUnavailableError
 
 _KILL_FAILED = "Kill task failed"  # which slurmstepd puts in place of any reason
+_STILL_RESERVED = "resumed, but its maintenance reservation keeps jobs off it until you run slurmrecover release"
 _RESUME_TRIES = 3
 _UNSAVED_SECONDS = 10.0  # twice the time for which the controller puts off saving its state
 _REGISTRATION_SECONDS = 2.0  # Slurm compares a node's boot with its last answer in whole seconds
@@ -96,7 +97,7 @@ class Drains:
                     return result
             if await self._is_dead(incident):
                 return await self._set_reason(incident, has_place=True)  # every job that got it would fail
-            return Result(Outcome.OVER_BUDGET, "the cluster's budget of drains is spent")
+            return Result(Outcome.OVER_BUDGET, "the cluster's drain budget is used up")
 
     async def _is_dead(self, incident: Incident) -> bool:
         is_uncontained = incident.is_of_memory and any(fault.diagnosis.taints for fault in incident.faults)
@@ -158,6 +159,7 @@ class Drains:
         # Slurm sets a node down whose slurmd reports a reboot only after the resume. A resume also cancels a reboot.
         async for _ in looks(math.inf, shortest=0.5):
             await context.gate.require("drain", is_asked=incident.is_maintenance)
+            is_reserved = await self._is_reserved_for_maintenance()
             async with self._turn:
                 is_unheard = await self._is_unheard_since_boot(incident)
                 node = await self.look()
@@ -184,7 +186,14 @@ class Drains:
                     # A new controller that has not heard from the node refuses, but lifts the drain.
                     # It can forget that before the next look, so one refusal proves nothing.
                     refusals.append(refusal)
-        return Result(Outcome.DONE)
+        return Result(Outcome.DONE, _STILL_RESERVED if is_reserved else "")
+
+    async def _is_reserved_for_maintenance(self) -> bool:
+        """The gate has just listed the reservations. Only a hold is looked up again, as a release may have ended it."""
+        for age in (math.inf, 0):
+            if all(node != self._node for _, node, _ in maintenance_holds(await self._context.gate.reservations(age))):
+                return False
+        return True
 
     async def _await_slurmd(self) -> bool:
         """A release may come seconds after a reboot, or slurmd may have been stopped for the work."""
@@ -258,10 +267,10 @@ class Drains:
         await self._context.gate.require("drain")
         async with self._turn:
             if any(other.id != job for other in await self._slurm.jobs_on(self._node)):
-                return Result(Outcome.BUSY, "that would kill other jobs, or cut their flush short")
+                return Result(Outcome.BUSY, "that would kill other jobs, or interrupt the flush of their snapshots")
             if await self._slurm.release() < _FREES_STUCK_JOBS:
                 return Result(Outcome.BLOCKED, "a Slurm older than 24.11 would lose the job")
             if not (await self.look()).ours:
-                return Result(Outcome.FOREIGN, "we have not drained it")
+                return Result(Outcome.FOREIGN, "slurmrecover did not drain it")
             await self._slurm.set_down(self._node, why)
         return Result(Outcome.DONE)

@@ -42,7 +42,7 @@ def obstacle_for(context: Context, local_job: LocalJob) -> str:
     record = local_job.record
     refusal = eligibility.refusal(context.state().policy, record)
     if not refusal and record.whole != record.target and not parse_options(record.comment).signal:
-        return "the parts of a heterogeneous job can be told to save together only by --recover=signal="
+        return "a heterogeneous job needs --recover=signal= so that all its components save together"
     return refusal or deadline_obstacle(local_job.allocation.demands)
 
 

@@ -38,7 +38,7 @@ class GpuTests:
         if self._context.state().open_repairs():
             raise SlurmRecoverError("The node has an open fault; slurmrecover release tests it after its repair.")
         if _has_jobs(await self._context.slurm.node(self._context.node)):
-            raise SlurmRecoverError(f"The node is not tested, as {_BUSY}.")
+            raise SlurmRecoverError(f"The node was not tested: {_BUSY}.")
         if not self.is_running:
             self.is_running, self._asked = True, asyncio.create_task(self._test(is_asked=True))
 
@@ -86,7 +86,7 @@ class GpuTests:
                 await self._judge()
         except (SlurmRecoverError, WithheldError) as error:
             code = "alert.test-broken" if isinstance(error, ToolError) else "health.not-tested"
-            self._dispatch(Note(code, f"The node is not tested, as {str(error).rstrip('.')}."))
+            self._dispatch(Note(code, f"The node was not tested: {str(error).rstrip('.')}."))
         finally:
             self.is_running = False
 
@@ -100,11 +100,11 @@ class GpuTests:
         except ToolError:
             raise
         except GpuError as error:
-            failure = f"it has failed ({str(error).rstrip('.')})"
+            failure = f"the GPU test failed ({str(error).rstrip('.')})"
         if not failure:
-            more = "the site's own check" if context.config.repair.check else diagnostic or "no GPU test is set"
+            more = "repair.check" if context.config.repair.check else diagnostic or "no GPU test is configured"
             joint = ", and " if context.config.repair.check else "; "
-            self._dispatch(Note("health.test-passed", f"The node has passed the checklist{joint}{more}."))
+            self._dispatch(Note("health.test-passed", f"The node passed the health checklist{joint}{more}."))
             return
         state = context.state()
         fault = site_faults.fault("GPU test", "", Remedy.DRAIN, failure, False, now(), state.epoch + now())

@@ -43,7 +43,7 @@ class NodeWeight:
         if not self._is_ours(node.weight):
             executor.dispatch(WeightSet(node.weight))  # first, so that a crash cannot lose the site's own
             await self._slurm.set_weight(executor.state.node, _raised(node.weight))
-            text = f"Raised the node's Weight from {node.weight}, so others are used first."
+            text = f"Raised the node's Weight from {node.weight}, so other nodes are used first."
             executor.dispatch(Note("health.weight-raised", text))
 
     async def _restore(self) -> None:
@@ -51,7 +51,7 @@ class NodeWeight:
         node, own = await self._slurm.node(executor.state.node), executor.state.site_weight
         if own is not None and self._is_ours(node.weight):
             await self._slurm.set_weight(executor.state.node, own)
-            executor.dispatch(Note("health.weight-restored", f"Put the node's Weight back to {own}."))
+            executor.dispatch(Note("health.weight-restored", f"Restored the node's Weight to {own}."))
         executor.dispatch(WeightSet(None))
 
     def _is_ours(self, weight: int) -> bool:

@@ -49,12 +49,14 @@ class PostRequeue:
         """It looks again after a write, since another node may have written at the same moment."""
         self._context.gate.check("requeue", is_asked=True)
         stories: tuple[Interruption, ...] = ()
+        name = ""
         async for _ in looks(now() + _HISTORY_SECONDS, shortest=0.2, longest=5.0):
             job = await self._slurm.job(action.job)
             entries = first_step.entries_for(job.admin_comment, action) if job else []
             if job is None or not (entries or action.launch):  # a restart in place is recorded after it
                 break
             if entries and all(each.outcome for each in entries):
+                name = job.whole
                 stories = tuple(first_step.timed(each, action) for each in entries if each.is_restart)
                 if all(each in entries for each in stories):
                     break
@@ -63,7 +65,7 @@ class PostRequeue:
                     await self._slurm.set_admin_comment(job, reduce(with_entry, stories, job.admin_comment))
             if not (job.running or job.queued or job.completing):
                 break
-        return Result(Outcome.DONE if stories else Outcome.GONE, stories=stories)
+        return Result(Outcome.DONE if stories else Outcome.GONE, name, stories=stories)
 
     async def record_anomalies(self, action: RecordAnomalies) -> Result:
         """All of a job's nodes may write at once, and the last wins. So each looks again, until its own are there."""

@@ -107,7 +107,7 @@ class RecoveryActions:
         others = runs_in_recovery(await self._context.gate.reservations(0)) - {recovery.fence}
         if len(others) >= limit and await self._still_works(recovery):
             await self._slurm.delete_reservation(reservation)
-            return Result(Outcome.OVER_BUDGET, f"the cluster's budget of kills ({limit}) is spent")
+            return Result(Outcome.OVER_BUDGET, f"the cluster's kill budget ({limit}) is used up")
         return Result(Outcome.DONE)
 
     async def _still_works(self, recovery: Recovery) -> bool:
@@ -154,12 +154,12 @@ class RecoveryActions:
             return Result(Outcome.GONE, "it has ended already.")
         await self._context.write_history(job, action.story)
         if save.signal is None:
-            return Result(Outcome.DONE, f"Job {job.whole}'s stop notice is up.", steps=steps)
+            return Result(Outcome.DONE, f"Set job {job.whole}'s stop notice.", steps=steps)
         if save.to_batch_shell or steps:
             receipt = self._context.receipt(f"signal-{recovery.key}")
             await self._slurm.signal(job, save.signal, save.to_batch_shell, receipt)
         elif not signal_handlers(await self._slurm.local_pids(job, recovery.node), job.uid, save.signal):
-            return Result(Outcome.GONE, f"none of its processes here is alive and handles SIG{save.signal}.")
+            return Result(Outcome.GONE, f"none of its running processes on this node handles SIG{save.signal}.")
         return Result(Outcome.DONE, f"Sent SIG{save.signal} to job {job.whole}.", steps=steps)
 
     async def grace(self, action: RecoveryAction) -> Result:
@@ -240,7 +240,7 @@ class RecoveryActions:
             case JobOutcome.UNCLEAR:
                 return Result(Outcome.UNCLEAR)
             case JobOutcome.RUNNING:
-                return Result(Outcome.FAILED, "Slurm accepted the request, but it runs on.")
+                return Result(Outcome.FAILED, "Slurm accepted the request, but the job is still running.")
         return Result(Outcome.GONE)
 
     async def settling(self, action: RecoveryAction) -> Result:
@@ -307,7 +307,7 @@ class RecoveryActions:
     async def holding_job(self, action: RecoveryAction) -> Result:
         job = await self._look(action.recovery)
         if job is None or not job.queued:
-            return Result(Outcome.FAILED, "it runs again.") if job and job.running else Result(Outcome.GONE)
+            return Result(Outcome.FAILED, "it is running again.") if job and job.running else Result(Outcome.GONE)
         if (excluded := checks.exclusions(action.recovery)) != list(action.recovery.allocation.excluded):
             await self._slurm.set_excluded(action.recovery.record, excluded)
         if job.priority > 0:  # 0 is someone's hold, which its owner may not be meant to lift
@@ -470,4 +470,4 @@ def _unless_refused() -> Iterator[None]:
     except SlurmUnavailableError:
         raise
     except SlurmError as error:
-        _log.warning("Slurm has refused a change", cause=str(error))
+        _log.warning("Slurm refused an update of the job", cause=str(error))

@@ -110,7 +110,7 @@ class RepairActions:
             if not jobs and not escalation.would_cut_a_recovery_short(self._context.state(), incident):
                 break
             if incident.can_wait and any(each.record.running for each in jobs):
-                return Result(Outcome.BUSY, "a job holds it")
+                return Result(Outcome.BUSY, "a job is using it")
             if resumed:
                 return resumed
         self._has_met_a_job = False
@@ -148,7 +148,7 @@ class RepairActions:
             if not jobs or any(each.record.running for each in jobs):
                 break
         self._has_met_a_job = bool(jobs)
-        return resumed or (Result(Outcome.BUSY, "a job is in the way") if jobs else None)
+        return resumed or (Result(Outcome.BUSY, "a job is still running") if jobs else None)
 
     @contextlib.asynccontextmanager
     async def guarded(self, deed: Deed | None, seconds: float, is_asked: bool = False) -> AsyncIterator[None]:
@@ -223,7 +223,9 @@ class RepairActions:
                 self._is_at_work = False
         if held.needs_all and not incident.can_wait:
             peers = tuple(gpu.pci for gpu in self._context.state().gpus if gpu.pci != incident.pci)
-            return Result(Outcome.BUSY, "the fabric's service must be stopped, and so all GPUs be reset", peers=peers)
+            return Result(
+                Outcome.BUSY, "the Fabric Manager must be stopped, so all GPUs must be reset together", peers=peers
+            )
         if blockers := held.jobs & {each.record.id for each in await self._local_jobs.find()}:
             self._has_met_a_job = True
             return Result(Outcome.BUSY, "a job on another GPU has it open", blockers=blockers)
@@ -261,12 +263,12 @@ class RepairActions:
                 if not context.make_durable():
                     return Result(Outcome.BLOCKED, "the journal cannot be written, so reboots could not be counted")
                 if not await self._drains.ask_for_reboot(incident):
-                    return Result(Outcome.BLOCKED, "the drain is someone else's")
+                    return Result(Outcome.BLOCKED, "someone else has drained the node")
             async for _ in looks(now() + context.config.repair.reboot_timeout, shortest=0.5):
                 if not (await self._slurm.node(self._node)).rebooting:
                     if before.rebooting and await self._slurm.slurmd_start(self._node) != started:
                         return None
-                    return (await self._look())[1] or Result(Outcome.BLOCKED, "it was called off")
+                    return (await self._look())[1] or Result(Outcome.BLOCKED, "the reboot was cancelled")
             await self._slurm.cancel_reboot(self._node)
         return Result(Outcome.FAILED, "Slurm's RebootProgram did not bring the node down in time")
 

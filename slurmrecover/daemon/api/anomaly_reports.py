@@ -83,7 +83,7 @@ class AnomalyReports:
         with contextlib.suppress(GpuError):
             if not gpu.amd:
                 found = await self._sources.gpus.nvml.read(gpu.uuid)
-                text += ", which its hardware is slowing down" * bool(found.slowed_by_hardware)
+                text += ", which is throttled" * bool(found.slowed_by_hardware)
                 gauges = {"clock": found.clock, "top_clock": found.top_clock, "temperature": found.temperature}
                 return replace(anomaly, text=text, **gauges), bool(found.slowed_by_hardware)
         return anomaly, False

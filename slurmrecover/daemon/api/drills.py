@@ -22,17 +22,17 @@ async def start(
     if record is None:
         raise SlurmRecoverError(f"Job {request.job} is not a running job of yours on this node.")
     if (job := executor.state.jobs.get(record.id)) and job.is_idle:
-        raise SlurmRecoverError(f"This node is a spare of job {record.whole}; run this on one where its tasks are.")
+        raise SlurmRecoverError(f"This node is a spare of job {record.whole}; run this on a node that runs its tasks.")
     if refusal := eligibility.refusal(executor.state.policy, record, job):
         raise SlurmRecoverError(f"Job {record.whole} would not be restarted after a fault: {refusal}.")
     try:
         await executor.gate.require("requeue", record.partition.split(","), is_asked=True)
     except permission.WithheldError as reason:
-        raise SlurmRecoverError(f"No job can be restarted here, as {reason}.") from None
+        raise SlurmRecoverError(f"No job can be restarted here: {reason}.") from None
     state = executor.state
     drilled = (each for each in state.incidents.values() if each.cause.is_drill and each.cause.job == record.id)
     if state.recoveries_of(record.id) or any(each.phase is not RepairPhase.CLOSED for each in drilled):
-        raise SlurmRecoverError(f"Job {record.whole} is being recovered already.")
+        raise SlurmRecoverError(f"Job {record.whole} is already being recovered.")
     if request.drains and state.open_repairs():
         raise SlurmRecoverError("This node has an open fault; see slurmrecover status, and drill another node.")
     executor.dispatch(Drilled(record.id, request.drains, clock()))

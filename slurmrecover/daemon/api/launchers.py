@@ -30,7 +30,7 @@ class Launchers:
 
     async def attend(self, job: Job, request: wire.Attend) -> NodeStatus:
         if self._waiting.get(job.id, request).launcher != request.launcher:
-            raise _OtherLauncherError("This job has another slurmrecover run; start one after the other.")
+            raise _OtherLauncherError("Another slurmrecover run is active in this job; run them one after the other.")
         self._sources.catch_up()
         self._take_in(job, request)
         self._waiting[job.id], changed = request, self._executor.changed

@@ -79,8 +79,8 @@ class Listener:
                 self._serving.add(task)
                 task.add_done_callback(self._serving.discard)
             else:
-                limits = f"{_CONNECTIONS_A_USER} of each user, and {_CONNECTIONS} in all"
-                refusal = wire.Refusal(f"Too many connections: the daemon takes {limits}.")
+                limits = f"{_CONNECTIONS_A_USER} per user, and {_CONNECTIONS} in total"
+                refusal = wire.Refusal(f"Too many connections: the daemon accepts {limits}.")
                 with client, contextlib.suppress(OSError):
                     client.send(msgspec.json.encode(refusal) + b"\n")
             await asyncio.sleep(0)
@@ -133,7 +133,9 @@ async def _read_request(reader: asyncio.StreamReader) -> wire.Request:
     try:
         request: wire.Request = _decode(line)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise SlurmRecoverError(f"The daemon does not understand that request ({error}); is it older?") from None
+        raise SlurmRecoverError(
+            f"The daemon does not understand that request ({error}); it may be an older version."
+        ) from None
     return request
 
 

@@ -39,7 +39,9 @@ async def evacuate(request: wire.Evacuate, executor: Executor, jobs: JobService)
     if not request.is_dry:
         executor.dispatch(EvacuationAsked(job.id, Evacuation(request.node, printable(request.reason, wire.MAX_REASON))))
     if not evacuation.can_save(executor.state.jobs.get(job.id, job), local_job.record):
-        return wire.EvacuateReply("cannot-save", "it has shown no way to save; it is moved as soon as it does")
+        return wire.EvacuateReply(
+            "cannot-save", "no Checkpointer or save signal has been seen for it; it is moved as soon as it can save"
+        )
     if local_job.record.state != "RUNNING":
         return wire.EvacuateReply("stays", f"it is {local_job.record.state.lower()}; it is moved once it runs")
     return wire.EvacuateReply("moving", required=local_job.allocation.required)
@@ -50,7 +52,9 @@ async def release(request: wire.Release, executor: Executor) -> None:
         try:  # or it would return at some later time, perhaps with its lid open
             await executor.gate.require("drain", is_asked=True)
         except WithheldError as reason:
-            raise SlurmRecoverError(f"It stays evacuated, as {reason}; run this again once that has changed.") from None
+            raise SlurmRecoverError(
+                f"It stays evacuated, because {reason}; run this again once that has changed."
+            ) from None
     executor.dispatch(
         Released(node.ours, node if node.is_evacuated else None, request.was_held, request.is_one_of_many)
     )
@@ -60,7 +64,7 @@ async def take_finding(request: wire.SiteFinding, executor: Executor) -> wire.Si
     part, reason = _part(executor.state, request.part), printable(request.reason, wire.MAX_REASON).rstrip(".")
     if request.action is Remedy.RESET_GPU and not isinstance(part, Gpu):
         raise SlurmRecoverError(
-            f"reset-gpu needs a GPU, and {request.part!r} is none; give its index, UUID or address."
+            f"reset-gpu needs a GPU, and {request.part!r} is not one; give its index, UUID or address."
         )
     fault = site_faults.fault(request.name, part, request.action, reason, request.still_works, now(), time.time())
     fault = replace(fault, diagnosis=replace(fault.diagnosis, is_rechecked=request.is_rechecked))
@@ -69,7 +73,9 @@ async def take_finding(request: wire.SiteFinding, executor: Executor) -> wire.Si
         return _clear(executor, fault, known)
     # A node that someone has resumed is drained again.
     if known and (known.drained_at is None or (await executor.drains.look()).out_of_service):
-        return wire.SiteFindingReply(known.id, False, f"That is known, as incident {known.id} ({known.phase.value}).")
+        return wire.SiteFindingReply(
+            known.id, False, f"That fault is already open as incident {known.id} ({known.phase.value})."
+        )
     executor.dispatch(FaultSeen(fault))
     number = executor.state.incidents[fault.subject].id
     await executor.changed.wait_while(lambda: _phase(executor.state, number) is RepairPhase.DRAINING, _DRAIN_SECONDS)

@@ -83,7 +83,7 @@ class Metrics:
         yield from _node(state, status)
         yield from _budgets(state)
         yield from _scores(self._health)
-        yield _counter("faults", "Faults seen. A flood's repeats are thinned.", "kind rule severity", self._faults)
+        yield _counter("faults", "Faults seen. Rapid repeats are not all counted.", "kind rule severity", self._faults)
         yield _counter("actions", "Phases carried out, by their outcome.", "side phase outcome", self._actions)
         yield _counter("alerts", "Events that needed a person.", "", {(): self._alerts})
         yield _counter("steps_redone", "Steps that jobs are known to have lost.", "", {(): self._steps_redone})
@@ -94,13 +94,18 @@ class Metrics:
     def _daemon(self, status: wire.Status) -> Iterator[Metric]:
         yield _gauge("info", "The daemon's version and node.", "version node", {(status.version, status.node): 1})
         yield _gauge("start_timestamp_seconds", "When the daemon started.", "", {(): self._started})
-        yield _gauge("heartbeat_timestamp_seconds", "When its event loop made these figures.", "", {(): time.time()})
+        yield _gauge("heartbeat_timestamp_seconds", "When these metrics were last updated.", "", {(): time.time()})
         yield _gauge(
-            "mode", "1 for the mode in force.", "mode", {(each.value,): each.value == status.mode for each in Mode}
+            "mode", "1 for the current mode.", "mode", {(each.value,): each.value == status.mode for each in Mode}
         )
         watching = {(source.name,): source.watching for source in status.sources}
         yield _gauge("source_up", "Whether a source of faults is being read.", "source", watching)
-        yield _gauge("problems", "The daemon's own troubles, which status names.", "", {(): len(status.problems)})
+        yield _gauge(
+            "problems",
+            "Problems of the daemon itself, which slurmrecover status lists.",
+            "",
+            {(): len(status.problems)},
+        )
 
 
 def _node(state: NodeState, status: wire.Status) -> Iterator[Metric]:
@@ -111,7 +116,7 @@ def _node(state: NodeState, status: wire.Status) -> Iterator[Metric]:
         ("over-budget",): repair.is_unguarded(state),
         ("wary",): state.is_degraded,
     }
-    yield _gauge("node_state", "Whether the node is in this state on our account.", "state", conditions)
+    yield _gauge("node_state", "Whether slurmrecover has put the node in this state.", "state", conditions)
     yield _gauge("incidents", "Open incidents.", "phase", _by_phase(RepairPhase, status.incidents))
     yield _gauge("recoveries", "Jobs being recovered.", "phase", _by_phase(RecoveryPhase, status.recoveries))
     gpus = {(each.gpu.pci, each.gpu.uuid, each.gpu.model, each.condition): 1 for each in status.gpus}
@@ -119,7 +124,7 @@ def _node(state: NodeState, status: wire.Status) -> Iterator[Metric]:
     probation = {(each.gpu.pci,): each.probation_ends is not None for each in status.gpus}
     yield _gauge("gpu_on_probation", "Whether a GPU is on probation after a repair.", "pci", probation)
     named = {(each.gpu.pci,): each.slowdown.wall for each in status.gpus if each.slowdown}
-    yield _gauge("gpu_straggler_timestamp_seconds", "When a job last named a GPU as its straggler.", "pci", named)
+    yield _gauge("gpu_straggler_timestamp_seconds", "When a job last reported a GPU as its straggler.", "pci", named)
 
 
 def _scores(health: Health) -> Iterator[Metric]:

@@ -52,7 +52,7 @@ class Outlets:
         while True:
             holding, mode = repair.holding(self._executor.state), self._executor.gate.mode.value
             if (reason := holding[0].summary if holding else "", mode) != shown:
-                self._manager.tell(f"STATUS=Mode {mode}" + (f"; holds the node for {reason}" if reason else ""))
+                self._manager.tell(f"STATUS=Mode {mode}" + (f"; keeps the node drained for {reason}" if reason else ""))
                 with contextlib.suppress(OSError):
                     marker.write_text(f"{reason}\n") if reason else marker.unlink(missing_ok=True)
                     shown = reason, mode

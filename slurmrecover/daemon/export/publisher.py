@@ -69,7 +69,7 @@ class Publisher:
                 failures += 1
                 self._webhook.hear_collector(None, None)
                 pause = backoff(first_pause, failures, min(_MAX_PAUSE, 5 * settings.interval))
-                self._problems["fleet"] = f"The fleet's collector takes no reports, and is tried again: {error}"
+                self._problems["fleet"] = f"Cannot send reports to the fleet collector, and will retry: {error}"
 
     async def _wait(self, settings: schema.Fleet, seconds: float, wakes_for_events: bool) -> bool:
         deadline = now() + seconds

@@ -89,7 +89,7 @@ class Webhook:
                 self._problems.pop("webhook", None)
             except SlurmRecoverError as error:
                 failures += 1
-                self._problems["webhook"] = f"The webhook fails, and is tried again: {error}"
+                self._problems["webhook"] = f"Cannot post to the webhook, and will retry: {error}"
 
     async def _post_what_is_new(self) -> None:
         cursor, settings, node = self._executor.cursor, self._settings.now.webhook, self._executor.state.node

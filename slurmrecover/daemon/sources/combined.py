@@ -105,6 +105,6 @@ class Sources:
                 f"The kernel overwrote {self._missed} records before they were read, so the GPUs were checked again."
             )
         if self._throttle.dropped:
-            remarks.append(f"{self._throttle.dropped} faults that call for nothing came too fast to be recorded.")
+            remarks.append(f"{self._throttle.dropped} faults that need no action arrived too fast to be recorded.")
         self._missed = self._throttle.dropped = 0
         return remarks

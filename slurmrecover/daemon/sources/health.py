@@ -115,7 +115,7 @@ class Health:
         whole, _ = self.score = score.assess(self._situation(), msgspec.structs.asdict(config.weights))
         if (is_degraded := score.is_degraded(whole.score, config.health.wary_at, was_degraded)) != was_degraded:
             worst = max(whole.terms, key=lambda term: term.points or 0.0)
-            news = f"has risen to {whole.score:.0f}, most of all for {worst.name}: {''.join(worst.reasons[:1])}"
+            news = f"has risen to {whole.score:.0f}, mostly because of {worst.name}: {''.join(worst.reasons[:1])}"
             self._dispatch(
                 Scored(is_degraded, f"The health score {news if is_degraded else f'is down to {whole.score:.0f}'}.")
             )

@@ -83,7 +83,7 @@ class LogSource:
 
     def status(self) -> wire.Source:
         if self._kernel_log:
-            missed = f"; overruns cost {self._missed} records" if self._missed else ""
+            missed = f"; {self._missed} records were lost to buffer overruns" if self._missed else ""
             return wire.Source("kernel log", True, self._paths.kernel_log + missed)
         if self._syslog is None:
             return wire.Source("kernel log", False, f"{self._problem}; allow that, or set paths.syslog")

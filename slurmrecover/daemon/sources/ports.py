@@ -75,7 +75,7 @@ class PortSource:
 
     def status(self) -> wire.Source | None:
         if (silent := time.monotonic() - self._looked_at) > _BLIND_SECONDS:
-            return wire.Source("ports", False, f"an adapter has not given its state for {silent:.0f} s")
+            return wire.Source("ports", False, f"an adapter has not reported its state for {silent:.0f} s")
         if self._unreadable:
             return wire.Source("ports", False, f"the state of {', '.join(self._unreadable)} cannot be read")
         ports = [port + " (down)" * (port not in self._watch.active) for port in sorted(self._known)]

@@ -31,7 +31,7 @@ def test_a_nodes_drill_recovers_its_own_job_and_touches_no_device_or_other_job(m
     assert (cluster.resets(), cluster.drain_reason(), cluster.status().incidents) == ([0] * 4, "", [])
     assert not any(gpu.probation_ends for gpu in cluster.status().gpus)
     assert "someone ran slurmrecover drill" in cluster.output("slurmrecover", "explain", result["job"])
-    assert "imaginary" not in cluster.run("slurmrecover", "report").stdout
+    assert "fake GPU" not in cluster.run("slurmrecover", "report").stdout
     cluster.assert_nothing_left_behind()
 
 

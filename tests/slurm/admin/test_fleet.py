@@ -77,7 +77,7 @@ def test_an_outage_on_either_side_loses_nothing_and_explain_hears_from_the_colle
         cluster.output("sh", "-c", f"kill -KILL {inside}")
         cluster.break_gpu("contained-ecc")
         cluster.wait_for_event("job.requeue-withheld")
-        wait_for(lambda: "takes no reports" in "".join(cluster.status().problems))
+        wait_for(lambda: "Cannot send reports" in "".join(cluster.status().problems))
         told = cluster.output("slurmrecover", "explain", job, node="n2")
         assert "collector was not heard" in told and "Xid 48" not in told
         cluster.crash_daemon()

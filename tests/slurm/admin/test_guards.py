@@ -140,7 +140,7 @@ def test_a_crowd_of_clients_is_refused_while_a_job_is_recovered(make_cluster, co
     first, *others, last = range(ORDINARY_UID - 5, ORDINARY_UID)
 
     crowd = [connect(cluster, uid=first) for _ in range(128)]
-    assert "128 of each user" in refusal(connect(cluster, uid=first))
+    assert "128 per user" in refusal(connect(cluster, uid=first))
     assert refusal(connect(cluster, wire.AskStatus(), uid=last)) == ""
     crowd += [connect(cluster, uid=uid) for uid in others for _ in range(128)]
     assert "Too many connections" in refusal(connect(cluster, uid=last))
@@ -216,7 +216,7 @@ def test_a_damaged_journal_is_kept_and_a_drain_that_it_recorded_waits_for_a_rele
     cluster.wait_for_event("node.out-for-another-fault")
     assert cluster.resets() == [0, 1, 0, 0]
     assert cluster.drain_reason().startswith("slurmrecover: Xid 79")
-    assert "record is lost" in cluster.output("slurmrecover", "status")
+    assert "record of why is lost" in cluster.output("slurmrecover", "status")
     assert len(list(state.glob("journal.sqlite.damaged-*[0-9]"))) == 2
 
     assert "back in service" in cluster.output("slurmrecover", "release")
@@ -278,7 +278,7 @@ def test_a_wrong_config_keeps_the_old_one_and_a_right_one_takes_effect(make_clus
     ):
         ran = reload(acting + mistake)
         alert = cluster.wait_for_event("alert.config-refused", saying=why)
-        assert alert.kind == "alert" and "The old config stays in force" in alert.text
+        assert alert.kind == "alert" and "The old config stays in effect" in alert.text
         assert ran is None or (ran.returncode == 1 and why in ran.stderr and "old config stays" in ran.stderr)
     assert (cluster.status().mode, cluster.resets()) == ("observe", [0, 0, 0, 0])
     assert "DRAIN" not in cluster.controller_log()

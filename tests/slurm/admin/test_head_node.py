@@ -105,7 +105,7 @@ def test_an_evacuation_leaves_other_drains_and_the_jobs_that_cannot_save(make_cl
 
     said = succeeds(cluster, "evacuate", "n[1-3]", "--reason", "BIOS")
 
-    assert re.search(rf"Job {plain} \(\w+, plain\) stays on n1: it has shown no way to save.* ends by 2", said)
+    assert re.search(rf"Job {plain} \(\w+, plain\) stays on n1: no Checkpointer or save signal.* ends by 2", said)
     assert re.search(rf"Job {fixed} .* stays on n1: requeueing is off .* no time limit", said)
     assert "No job is left on n[2-3]." in said and "Jobs are still on n1." in said
     assert [out(cluster)["n1"]["state"], out(cluster)["n2"]["kind"]] == ["draining", "nhc"]
@@ -114,7 +114,7 @@ def test_an_evacuation_leaves_other_drains_and_the_jobs_that_cannot_save(make_cl
     assert cluster.run("srun", "--nodelist=n2", "--immediate=1", "true").returncode != 0
 
     cluster.output("slurmrecover", "pause")
-    assert "It stays evacuated, as the mode is paused" in head(cluster, "release", "n1").stderr
+    assert "It stays evacuated, because the mode is paused" in head(cluster, "release", "n1").stderr
     cluster.output("slurmrecover", "resume")
     done = head(cluster, "release", "n1", "n2", "n3")
 
@@ -145,7 +145,7 @@ def test_a_job_that_is_still_starting_is_moved_once_it_can_save(make_cluster):
     cluster = make_cluster(nodes=2)
     job = cluster.submit(f"until [ -e go ]; do sleep 0.1; done; srun {sys.executable} -u {JOBS / 'ailing.py'} 10000")
     cluster.wait_for_state(job, "RUNNING")
-    assert "as soon as it does" in succeeds(cluster, "evacuate", "n1", "--reason", "fans")
+    assert "as soon as it can save" in succeeds(cluster, "evacuate", "n1", "--reason", "fans")
     cluster.crash_daemon()
 
     (cluster.folder / "go").touch()
@@ -184,7 +184,7 @@ def test_a_heterogeneous_job_has_a_keeper_for_each_part_and_is_not_moved_by_one_
     cluster.output("sbatch", "het.sh")
     wait_for(lambda: cluster.read("het.out").count("did step 5\n") == 2)
 
-    assert "stays on n1: the parts of a heterogeneous job" in succeeds(cluster, "evacuate", "n1", "--reason", "fans")
+    assert "stays on n1: a heterogeneous job needs" in succeeds(cluster, "evacuate", "n1", "--reason", "fans")
 
     assert [len(list(cluster.folder.glob(f"nodes/{node}/run/keepers/*.sock"))) for node in ("n1", "n2")] == [1, 1]
     assert "not a job of yours" not in cluster.read("het.out")
@@ -307,7 +307,7 @@ def test_the_gpu_test_runs_on_demand_and_by_schedule_and_a_bare_resume_raises_an
     done = head(cluster, "verify", "n[1-3]", "--json")
 
     assert (done.returncode, [each["passed"] for each in lines(done.stdout)]) == (1, [True, False, False])
-    assert "n3: The node is not tested, as a job is on the node" in done.stderr
+    assert "n3: The node was not tested: a job is on the node" in done.stderr
     assert "busbw is 12 GB/s" in cluster.drain_reason("n2") and list(out(cluster)) == ["n2"]
 
     cluster.wait_until_settled("n2")

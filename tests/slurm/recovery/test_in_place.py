@@ -83,7 +83,7 @@ def test_the_status_and_signals_pass_through_and_a_bug_is_not_retried(make_clust
     said = re.findall(r"^(?:bug|status|0:|got) .*", cluster.read(f"{job}.out"), re.MULTILINE)
     assert said == ["bug 1", "status 7", "0: fine", "status 0", "status 127", *["got USR1"] * 2, *["got TERM"] * 2]
     assert "ExitCode=9:0" in cluster.output("scontrol", "show", "job", job)
-    assert second.returncode == 1 and "has another slurmrecover run" in second.stderr
+    assert second.returncode == 1 and "Another slurmrecover run is active" in second.stderr
 
 
 def test_without_a_spare_it_waits_for_a_reset_and_is_requeued_when_none_will_do(cluster):
@@ -236,7 +236,7 @@ def test_a_daemon_that_observes_restarts_nothing(make_cluster):
     cluster.break_gpu("contained-ecc")
 
     cluster.wait_for_state(job, "FAILED")
-    assert "Would have had job 1 restarted in place, but the mode is observe" in cluster.read(f"{job}.out")
+    assert "Would have restarted job 1 in place, but the mode is observe" in cluster.read(f"{job}.out")
     assert not cluster.read("start-0-1") and cluster.drain_reason() == ""
 
 

@@ -220,7 +220,7 @@ def test_a_job_without_progress_is_held_across_nodes_until_its_owner_releases_it
     cluster.wait_for_event("job.held", node="n2")
     cluster.wait_until_settled("n2")
     assert (cluster.field(job, "State"), cluster.field(job, "Reason")) == ("PENDING", "JobHeldUser")
-    assert f"is held, as 2 runs in a row showed no progress (scontrol release {job})" in cluster.read(f"{job}.out")
+    assert f"is held after 2 runs in a row without progress (scontrol release {job})" in cluster.read(f"{job}.out")
     assert f"scontrol release {job}" in cluster.output("slurmrecover", "explain", job, node="n3")
     assert excluded(cluster, job) == set()  # both nodes are well again
     cluster.assert_nothing_left_behind()

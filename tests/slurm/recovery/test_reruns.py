@@ -76,7 +76,7 @@ def test_a_launcher_retries_its_step_in_place_and_a_job_is_not_retried_on_top_of
     assert f"{first}.\n" in cluster.output("slurmrecover", "explain", passing, node="n2")
     assert ending(cluster, buggy) == ("FAILED", 6, 0)
     assert cluster.read(f"{buggy}.out").count("ran\n") == 3
-    assert "so the error is its own" in cluster.output("slurmrecover", "explain", buggy, node="n2")
+    assert "an error in the job itself" in cluster.output("slurmrecover", "explain", buggy, node="n2")
 
 
 def assert_no_step_was_redone(cluster, job):

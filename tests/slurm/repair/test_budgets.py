@@ -55,7 +55,7 @@ def test_the_same_fault_on_every_node_at_once_drains_only_the_budget(make_cluste
     for node in set(nodes) - out:
         assert cluster.wait_for_event("alert.over-budget", node).kind == "alert"
     for node, job in jobs.items():
-        assert cluster.wait_for_output(job, r"after run 2, .* on node (\w+) was known to be bad")[1] != node
+        assert cluster.wait_for_output(job, r"after run 2, .* on node (\w+) had a known fault")[1] != node
         assert sum(len(cluster.events_of("job.found", each, job, saying="was using")) for each in nodes) == 1
     # Wherever they were sent, the GPU was known to be bad too.
     assert not any(cluster.nodes_of_run(job, 1) for job in submitted)
@@ -116,7 +116,7 @@ def test_one_command_pauses_the_whole_cluster_and_another_has_its_faults_taken_u
     cluster.wait_for_event("node.resumed")
     cluster.wait_until_settled()
     assert (drained(cluster), cluster.resets()) == (set(), [1, 0, 0, 0])
-    assert "mode act" in cluster.output("slurmrecover", "status")
+    assert "With mode: act" in cluster.output("slurmrecover", "status")
     cluster.assert_nothing_left_behind()
 
 

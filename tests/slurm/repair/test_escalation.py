@@ -290,7 +290,7 @@ def test_the_sites_check_decides_whether_the_node_returns(make_cluster):
 
     (cluster.folder / "complaint").write_text("memory bandwidth is low\n")
     cluster.break_gpu("contained-ecc", gpu=1)
-    assert re.search("the site's own check failed .*memory bandwidth is low", wait_for_verdict(cluster))
+    assert re.search("repair.check failed .*memory bandwidth is low", wait_for_verdict(cluster))
     refused = cluster.run("slurmrecover", "release")
     assert refused.returncode == 1 and "memory bandwidth is low" in refused.stderr
     assert "check failed" in wait_for_verdict(cluster)

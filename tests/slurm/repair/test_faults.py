@@ -161,7 +161,7 @@ def test_a_sites_rule_acts_in_the_daemon(make_cluster):
 
     cluster.fault("n1", 0, ["NVRM: Xid (PCI:0000:00:00): 119, Timeout", "pump p2: no flow"])
 
-    wait_for(lambda: "a person must look at it" in cluster.drain_reason())
+    wait_for(lambda: "it needs manual inspection" in cluster.drain_reason())
     assert cluster.drain_reason().startswith("slurmrecover: coolant on the host (p2): no coolant")
     assert cluster.resets() == [0, 0, 0, 0]
 

@@ -71,7 +71,7 @@ def test_each_ailment_shows_under_its_own_term(make_cluster):
     cluster.wait_for_event("node.repair-withheld", saying="until GPU 3")
     assert points(cluster.health(), 3)["ecc"] == 30
     shown = cluster.output("slurmrecover", "health")
-    assert "ecc adds 30:\n  GPU 3: about 200,000 corrected errors of late.\n  To do: reset the GPU" in shown
+    assert "ecc adds 30:\n  GPU 3: about 200,000 recent corrected errors.\n  To do: reset the GPU" in shown
     assert "DRAIN" not in cluster.controller_log()
     [sample] = map(json.loads, cluster.output("slurmrecover", "health", "--samples", "1").splitlines())
     assert (sample["gpus"][0]["reading"]["headroom"], sample["host"]["bios"]) == (39, "1.10")
@@ -108,7 +108,7 @@ def test_a_storm_moves_the_job_and_the_reset_returns_the_node(make_cluster):
     assert_no_step_redone(cluster, job, 2000)
     cluster.wait_for_event("node.resumed")
     assert (cluster.resets(), cluster.field(neighbour, "RestartCnt")) == ([1, 0, 0, 0], "0")
-    assert "GPU 0 (0000:27:00) on node n1 was getting sick" in cluster.output("slurmrecover", "explain", job)
+    assert "GPU 0 (0000:27:00) on node n1 showed signs of failing" in cluster.output("slurmrecover", "explain", job)
     cluster.assert_nothing_left_behind()
 
 
@@ -127,7 +127,7 @@ def test_without_a_replacement_the_job_runs_on_and_snapshots_more_often(make_clu
     wait_for(lambda: gaps()[-3:] == [10] * 3)
     assert "lasting-slowdown" in wait_for(cluster.drain_reason)
     assert (cluster.field(job, "State"), cluster.field(job, "RestartCnt")) == ("RUNNING", "0")
-    assert f"Job {job} runs on until it can be moved" in cluster.output("slurmrecover", "health")
+    assert f"Job {job} keeps running until it can be moved" in cluster.output("slurmrecover", "health")
 
     cluster.output("scancel", blocker)
 
@@ -191,7 +191,7 @@ def test_a_job_is_turned_away_from_each_bad_node_and_is_not_held(make_cluster):
 
     job = wait_for(job_that_met_both)
 
-    cluster.wait_for_output(job, "was known to be bad")  # which can come after the end of so short a job
+    cluster.wait_for_output(job, "had a known fault")  # which can come after the end of so short a job
     assert "Prolog" not in cluster.drain_reason()
     for options in (["--no-requeue", "--exclude=n2,n3"], ["--nodelist=n1"]):
         stuck = cluster.submit("true", *options)

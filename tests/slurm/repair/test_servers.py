@@ -123,7 +123,7 @@ def test_a_setup_that_dcgm_dislikes_is_no_fault_but_a_dead_fabric_manager_is(mak
 
     cluster.output("systemctl", "stop", "nvidia-fabricmanager")
     cluster.break_gpu("contained-ecc", gpu=1)
-    wait_for(lambda: "the Fabric Manager does not run" in cluster.drain_reason())
+    wait_for(lambda: "the Fabric Manager is not running" in cluster.drain_reason())
     assert cluster.resets() == [2, *[1] * 7]
 
 
