@@ -59,11 +59,11 @@ class Drill:
         if not os.access(wire.socket_path().with_name(wire.ADMIN_SOCKET), os.W_OK):
             raise SlurmRecoverError("Only root may drill the node. To drill a job of yours: slurmrecover drill JOB")
         if status.mode == "paused":
-            raise SlurmRecoverError("No job can be restarted here, as the mode is paused.")
+            raise SlurmRecoverError("No job can be restarted here: the mode is paused.")
         if status.incidents:
             raise SlurmRecoverError(
-                f"This node has an open fault ({status.incidents[0].summary}); drill another node, "
-                "or if the fault is past, run: slurmrecover release"
+                f"This node has an open fault ({status.incidents[0].summary}); drill another node, or if the "
+                "fault is fixed, run: slurmrecover release"
             )
         node = await self._slurm.node(status.node)
         if node.out_of_service:
@@ -99,7 +99,8 @@ class Drill:
             raise SlurmRecoverError(f"Job {name} is not yours.")
         await self._reach_daemon_of(job)
         self._say(
-            f"Job {name} is stopped and restarted, as after a fault. A requeue keeps its place by the usual rules."
+            f"Job {name} will be stopped and restarted, as after a fault. The usual rules decide whether it keeps "
+            "its place in the queue."
         )
         entry = await self._await_outcome(job)
         if entry and entry.watched and entry.saved_step is not None and entry.is_restart and await self._runs(name):
@@ -128,14 +129,14 @@ class Drill:
         return done.output.strip().partition(";")[0]
 
     async def _rehearse(self, name: str, node: str, folder: Path) -> Result:
-        self._say(f"Submitted job {name}, and waiting for it to run on {node}.")
+        self._say(f"Submitted job {name}; waiting for it to run on {node}.")
         job = await self._until(name, lambda each: (folder / drill_job.READY).exists() or _is_over(each))
         if job is None or not job.running or not (folder / drill_job.READY).exists():
             state = f"{job.state}, reason {printable(job.reason)}" if job else "gone"
-            raise SlurmRecoverError(f"Job {name} did not get going ({state}); choose an idle node, or raise --wait.")
+            raise SlurmRecoverError(f"Job {name} did not start ({state}); choose an idle node, or raise --wait.")
         before = client.ask(wire.AskEvents(limit=1), wire.Events).events
         client.ask(wire.Drill(job.id, drains=True), wire.Done)
-        self._say("The drill's fault is raised.")
+        self._say("Injected the fake fault.")
         entry = await self._await_outcome(job)
         await self._until(name, lambda each: (folder / drill_job.RESUMED).exists() or _is_over(each))
         later = await self._until(name, lambda each: _has_resumed(each, job), _AFTERMATH_SECONDS)
@@ -148,7 +149,7 @@ class Drill:
             _drained(said),
             _requeued(entry, later is not None and later.restarts > job.restarts),
             _flushed(entry),
-            Check("resume", has_resumed, "The new run got its state back." if has_resumed else "It has not resumed."),
+            Check("resume", has_resumed, "The new run restored its state." if has_resumed else "It has not resumed."),
             Check("node", is_back, "The node is in service." if is_back else f"It is still drained. {said[-1].text}"),
         ]
         return _result(name, checks, entry)
@@ -171,7 +172,8 @@ class Drill:
             later = await self._until(job.whole, lambda each: not each.running or each.restarts > job.restarts, 3)
             if later and later.running and later.restarts == job.restarts:
                 raise SlurmRecoverError(
-                    f"The job's daemon was not reached ({printable(done.errors, 300)}); run this on one of its nodes."
+                    f"The job's daemon could not be reached ({printable(done.errors, 300)}); run this on one of "
+                    "its nodes."
                 )
 
     async def _await_outcome(self, job: JobRecord) -> Interruption | None:
@@ -237,13 +239,13 @@ def _drained(said: list[wire.JournalEvent]) -> Check:
 
 
 def _requeued(entry: Interruption | None, is_requeued: bool) -> Check:
-    waiting = "It is requeued, and waits for its turn." if is_requeued else "It was not requeued in time."
+    waiting = "It was requeued, and is waiting in the queue." if is_requeued else "It was not requeued in time."
     return Check("requeue", is_requeued, entry.outcome if entry and entry.outcome else waiting)
 
 
 def _flushed(entry: Interruption | None) -> Check:
     if entry and entry.saved_step is not None:
-        return Check("flush", True, f"Step {entry.saved_step} went from memory to disk.")
+        return Check("flush", True, f"The snapshot of step {entry.saved_step} was flushed to disk.")
     problem = " ".join(entry.remarks) if entry else ""
     return Check("flush", False, problem or "The epilog did not reach the daemon; run: slurmrecover doctor")
 
@@ -256,7 +258,7 @@ def _saved(entry: Interruption | None) -> Check:
     if entry and (entry.saved_step is not None or entry.remarks):
         flushed = _flushed(entry)
         return Check("save", flushed.passed, flushed.detail)
-    return Check("save", None, "No save was seen, so look in the job's output for where it went on.")
+    return Check("save", None, "No save was seen; check the job's output for the step that it resumed from.")
 
 
 def _result(name: str, checks: list[Check], entry: Interruption | None) -> Result:

@@ -19,17 +19,17 @@ from slurmrecover.system import event_loop
 from slurmrecover.system.text import counted, local_time, printable
 
 PHASES = {
-    "drain": "seeing the fault and draining the node",
-    "attribute": "finding the job that was hit",
+    "drain": "detecting the fault and draining the node",
+    "attribute": "finding the affected job",
     "probe": "noticing that the node was dead",
-    "relaunch": "stopping its step, and waiting until nodes were fit for the next",
+    "relaunch": "stopping its job step, and waiting for healthy nodes",
     "fence": "reserving its nodes",
     "grace": "waiting for its own save",
     "requeue": "stopping and requeueing it",
     "down": "waiting for Slurm to confirm the dead node",
     "flush": "ending it and writing its snapshots",
     "repair": "waiting for the repair",
-    "release": "clearing it to start again",
+    "release": "making it eligible to start again",
     "schedule": "waiting for Slurm's scheduler",
     "start-up": "starting its tasks, up to the Checkpointer",
     "restore": "restoring its state",
@@ -57,7 +57,7 @@ def explain(job: str, settings: schema.Config) -> Explanation:
     try:
         collected, problems = _from_collector(job, settings.fleet), []
     except SlurmRecoverError as error:
-        collected, problems = None, [f"The fleet's collector was not heard, so older runs may be missing: {error}"]
+        collected, problems = None, [f"Could not reach the fleet collector, so older runs may be missing: {error}"]
     found = event_loop.run(gather(job, SlurmCommands(settings.slurm), collected))
     found.problems += problems
     return found
@@ -117,7 +117,7 @@ def _from_collector(job: str, settings: schema.Fleet) -> wire.History:
 def in_words(explanation: Explanation) -> str:
     count = len(explanation.interruptions)
     state = f"is {explanation.state}" if explanation.state else "has ended"
-    hits = {0: "No hardware fault is on its record", 1: "A fault hit it once"}.get(
+    hits = {0: "No hardware fault is recorded for it", 1: "A fault hit it once"}.get(
         count, f"Faults hit it {count} times"
     )
     if any(
@@ -129,7 +129,7 @@ def in_words(explanation: Explanation) -> str:
     for interruption in explanation.interruptions:
         lines += ["", *paragraph(interruption, explanation.problems, explanation.state)]
     if explanation.anomalies:
-        lines += ["", "What the job noticed, beside the events on its nodes:", *_timeline(explanation)]
+        lines += ["", "Anomalies that the job reported, with the events on its nodes:", *_timeline(explanation)]
     return "\n".join(" " * (len(line) - len(line.lstrip(" "))) + printable(line) for line in lines)
 
 
@@ -164,9 +164,9 @@ def paragraph(hit: Interruption, said: list[str], state: str | None = "RUNNING")
     if hit.moved:
         lines.append("  Moved:   the fault did not hit this job, but the repair needed its GPUs.")
     if hit.early:
-        lines.append("  Moved:   the GPU still worked, and the job left it before it could fail.")
+        lines.append("  Moved:   the GPU still worked, but showed signs of failing.")
     if hit.turned_away:
-        lines.append("  Moved:   the job was given this part after its fault, and was sent elsewhere before it began.")
+        lines.append("  Moved:   the job was allocated faulty hardware, and was requeued before it started.")
     if hit.suspect_since is not None:
         lines.append(f"  Suspect: what it computed from {_clock(hit.suspect_since)} on. Checkpointer discards that.")
     lines += [f"  Note:    {remark}" for remark in hit.remarks if remark not in said]
@@ -186,13 +186,13 @@ def timed_until(hit: Interruption) -> str:
         return "until its first step"
     if hit.launch and hit.is_restart:
         return "until its tasks were started"
-    return "until it was back with Slurm" if hit.is_restart and hit.outcome else "as far as the recovery got"
+    return "until it was back in the queue" if hit.is_restart and hit.outcome else "up to the recovery's last phase"
 
 
 def _redone(hit: Interruption, first: int) -> str:
     if (count := hit.steps_redone) is None:
-        return "unknown, since the step that it had reached is not on record"
-    return f"{counted(count, 'step')}, from step {first} on" if count else "no whole step"
+        return "unknown, since the step that it had reached was not recorded"
+    return f"{counted(count, 'step')}, from step {first} on" if count else "no complete step"
 
 
 def _saved(hit: Interruption) -> str:
@@ -202,10 +202,10 @@ def _saved(hit: Interruption) -> str:
         return "nothing that the next run could restore, so it began again from step 0."
     if hit.saved_step is not None:
         # Only one node's flush is known, and a dead node's shards may have had no copy.
-        return f"step {hit.saved_step}, from its snapshot in memory{' on a node that lived' * bool(hit.dead_nodes)}."
+        return f"step {hit.saved_step}, from its snapshot in memory{' on a surviving node' * bool(hit.dead_nodes)}."
     if hit.acknowledged:
         return "by the job's own code, which confirmed it."
-    return "no step is on record. A Checkpointer's last snapshot, or the job's own checkpoints, may still be there."
+    return "no step is recorded. A Checkpointer's last snapshot, or the job's own checkpoints, may still be there."
 
 
 def _clock(moment: float) -> str:

@@ -27,7 +27,7 @@ def ask(config_file: Path | None, afresh: bool) -> report.Report:
             return client.ask(wire.AskHealth(afresh), report.Report, _DAEMON_SECONDS)
     found = event_loop.run(_look(loader.load(config_file) if config_file else loader.load_if_readable()))
     if found.gpus:
-        found.problems.append("No daemon was asked, so this is one look, without the node's history.")
+        found.problems.append("Checked without the daemon, so this is a single sample, without the node's history.")
     return found
 
 

@@ -10,7 +10,10 @@ from slurmrecover.core.model.samples import GpuSample
 
 
 def score_lines(report: Report) -> Iterator[str]:
-    yield f"Node {report.node} scores {report.score:g}. 0 is best, and from {report.wary_at:g} the daemon is wary."
+    yield (
+        f"Node {report.node} has a health score of {report.score:g}. 0 is best, and at {report.wary_at:g} or more the "
+        "node counts as degraded (wary)."
+    )
     yield from (f"  {problem}" for problem in report.problems)
     names = [term.name for term in report.terms]
     rows = [["", "SCORE", *map(str.upper, names)], ["weight", "", *(f"{term.weight:g}" for term in report.terms)]]
@@ -27,7 +30,7 @@ def score_lines(report: Report) -> Iterator[str]:
     if report.measures:
         yield from ("", *report.measures)
     if any(term.points is None for term in report.terms):
-        hint = " For drift, run slurmrecover golden capture on a good node." * (report.golden is None)
+        hint = " For drift, run slurmrecover golden capture on a healthy node." * (report.golden is None)
         yield from ("", f"? is unknown.{hint}")
 
 

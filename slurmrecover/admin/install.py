@@ -111,7 +111,7 @@ class Installer:
         keeps = {hooks.HOOK: File(_IDLE_HOOK, is_program=True)} if callers else {}
         if "check_slurmrecover" in hooks.code_of(self._files.at(NHC_CHECK.parents[1] / "nhc.conf")):
             keeps[NHC_CHECK] = File("function check_slurmrecover() { return 0; }\n")
-            self._say("nhc.conf still names check_slurmrecover; take it out, and run this again.")
+            self._say("nhc.conf still uses check_slurmrecover; remove it, and run this again.")
         self._files.remove(keeps, with_edited=purge)
         if has_systemd:
             self._systemctl("daemon-reload")
@@ -119,12 +119,12 @@ class Installer:
             whether = "does not answer, and may still run" if site is None else "still runs"
             self._say(
                 f"Slurm {whether} {hooks.HOOK}, and a missing hook would drain the node, so one stays that does "
-                f"nothing. Take it out of the {' and '.join(callers)}, run scontrol reconfigure, and run this again."
+                f"nothing. Remove it from the {' and '.join(callers)}, run scontrol reconfigure, and run this again."
             )
         if not purge and self._files.at(state).exists():
             self._say(f"Kept the journal in {self._files.at(state)}; --purge removes it.")
         if self._files.at(plugin.DEFAULT_PATH).exists():
-            self._say(f"Take {plugin.DEFAULT_PATH} out of plugstack.conf and delete it, once no script uses --recover.")
+            self._say(f"Remove {plugin.DEFAULT_PATH} from plugstack.conf and delete it, once no script uses --recover.")
 
     def _nodes_python(self) -> Path:
         """An image's nodes have only what is in the image, so this machine's Python counts only if it is there too."""
@@ -190,5 +190,6 @@ def _require_idle() -> None:
         work += [f"dealing with {each.summary}" for each in status.incidents if each.phase != "withheld"]
         if work:
             raise SlurmRecoverError(
-                f"The daemon is {work[0]}. Nothing would finish that or return the node; wait, or use --force."
+                f"The daemon is {work[0]}. If it is uninstalled now, nothing will finish that or resume the node; "
+                "wait, or use --force."
             )

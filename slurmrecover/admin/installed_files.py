@@ -52,7 +52,7 @@ class InstalledFiles:
         found = self._root / Path(path).relative_to("/")
         # In an image, a link to an absolute path would lead to this machine's own files.
         if not Path(os.path.realpath(found.parent)).is_relative_to(self._root):
-            raise SlurmRecoverError(f"{found.parent} leads out of {self._root}; run this in a chroot of it instead.")
+            raise SlurmRecoverError(f"{found.parent} points outside {self._root}; run this in a chroot of it instead.")
         return found
 
     def put(self, files: Mapping[Path, File]) -> None:

@@ -28,15 +28,15 @@ from slurmrecover.system.text import counted, local_time, printable
 
 Kind = Literal["repair", "quarantine", "maintenance", "slurm", "nhc", "admin"]
 _NEXT: dict[Kind, str] = {
-    "repair": "it returns by itself once it is verified",
+    "repair": "it is resumed automatically once it is verified",
     "quarantine": "see slurmrecover report, repair it, and run slurmrecover release",
     "maintenance": "run slurmrecover release when the work is done",
-    "slurm": "look at the node; Slurm returns it only as ReturnToService says",
-    "nhc": "NHC returns it once its checks pass",
-    "admin": "it waits for scontrol update State=RESUME",
+    "slurm": "inspect the node; whether Slurm resumes it depends on ReturnToService",
+    "nhc": "NHC resumes it once its checks pass",
+    "admin": "resume it with scontrol update State=RESUME",
 }
 _FOR_A_PERSON = ("quarantine", "slurm", "admin")
-_STILL_BUSY = "jobs are still on it, which slurmrecover evacuate lists; "
+_STILL_BUSY = "jobs are still on it (slurmrecover evacuate lists them); "
 _LOOK_SECONDS = 2.0
 _BUSY = {"allocated", "mixed", "completing"}
 
@@ -132,5 +132,8 @@ def in_words(nodes: list[OutNode]) -> Iterator[str]:
         yield f"  Next: {then}"
     waiting = sum(each.needs_person for each in nodes)
     planned = sum(each.kind == "maintenance" for each in nodes)
-    summary = f"\n{counted(len(nodes), 'node')} out: {planned:,} for maintenance, {waiting:,} waiting for a person."
-    yield summary if nodes else "No node is out."
+    summary = (
+        f"\n{counted(len(nodes), 'node')} out of service: {planned:,} for maintenance, {waiting:,} waiting for an "
+        "admin."
+    )
+    yield summary if nodes else "No node is out of service."

@@ -24,7 +24,7 @@ def in_words(evidence: wire.Evidence) -> str:
     for finding in evidence.findings:
         lines += ["", *_finding(finding)]
     if not evidence.findings:
-        lines += ["", "No part of this node is known to be at fault."]
+        lines += ["", "No component of this node has a known fault."]
     if evidence.offline_pages:
         lines += [
             "",
@@ -47,7 +47,7 @@ def _finding(finding: wire.Finding) -> Iterator[str]:
         yield from _counters(finding)
     yield "  Kernel lines, the first of each kind:"
     yield from (f"    {line}" for line in finding.lines)
-    yield "  Repairs of this part:" if finding.attempts else "  No repair of this part was tried."
+    yield "  Repairs of this component:" if finding.attempts else "  No repair of this component was tried."
     for attempt in finding.attempts:
         what = "by hand" if attempt.by_hand else NAMES[attempt.rung]
         yield f"    {_clock(attempt.wall)}  {what}, for {attempt.cause}. Result: {attempt.result or 'none yet'}."

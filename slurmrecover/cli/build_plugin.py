@@ -35,7 +35,7 @@ def build_plugin(output: Path, include: Path | None) -> None:
     release = plugin.release_of(headers)
     if installed and installed != release and not include:
         raise SlurmRecoverError(
-            f"The headers in {headers} are of Slurm {_name(release)}, but this is Slurm {_name(installed)}, "
+            f"The headers in {headers} are for Slurm {_name(release)}, but this is Slurm {_name(installed)}, "
             "which would not load the plugin; name the right ones with --include."
         )
     os.umask(0o022)

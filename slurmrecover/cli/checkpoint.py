@@ -53,7 +53,7 @@ def verify(directory: Path, step: int | None, as_json: bool) -> None:
         _show(directory, listed, as_json, "verified")
     inspect.newest_usable(directory, listed, step)
     if damaged := [each.step for each in listed if each.condition is Condition.DAMAGED]:
-        raise CheckpointError(f"Step {damaged[0]} is damaged; a restore passes over it, and later saves remove it.")
+        raise CheckpointError(f"Step {damaged[0]} is damaged; a restore skips it, and later saves remove it.")
 
 
 @checkpoint.command()
@@ -167,7 +167,7 @@ def _show(directory: Path, listed: list[ListedStep], as_json: bool, word_for_who
         print_json({"checkpoints": listed})
         return
     if not listed:
-        click.echo(f"{directory} holds no checkpoint.")
+        click.echo(f"{directory} has no checkpoint.")
         return
     resumed = next((each for each in listed if each.is_usable), None)
     click.echo(f"{'STEP':>9} {'ATTEMPT':>7} {'RANKS':>5} {'SIZE':>10}  {'WRITTEN':<19}  CONDITION")
@@ -177,6 +177,6 @@ def _show(directory: Path, listed: list[ListedStep], as_json: bool, word_for_who
         condition += ", newest" if each is resumed else ""
         condition += ", pinned" * each.pinned + ", flushed" * (each.condition.is_whole and not each.planned)
         condition += "" if each.metric is None else f", metric {each.metric:g}" + " (best)" * each.best
-        condition += "; a later run began before it" * each.abandoned
+        condition += "; abandoned, since a later run resumed from an earlier step" * each.abandoned
         size = filesize.decimal(each.size)
         click.echo(f"{each.step:>9} {each.attempt:>7} {each.ranks or '-':>5} {size:>10}  {written:<19}  {condition}")

@@ -25,7 +25,7 @@ def check(file: Path) -> None:
     try:
         fleet_client.refuse_clear_text(settings.fleet)
     except SlurmRecoverError as error:
-        raise ConfigError(f"{file}: no report would reach the collector, as {error}") from None
+        raise ConfigError(f"{file}: no report would reach the collector, because {error}") from None
     if found := list(leaks(settings, file)):
         raise ConfigError("\n".join(found))
     click.echo(f"{file} is valid. The mode is {settings.mode.value}.")
@@ -38,4 +38,4 @@ def reload() -> None:
     left = reloaded.needs_restart
     click.echo("Reloaded the config." + (f" Changes under {', '.join(left)} need a restart." if left else ""))
     for fault in reloaded.taken_up:
-        click.echo(f"An earlier fault is still open, and is taken up now: {fault}.")
+        click.echo(f"An earlier fault is still open, and is handled now: {fault}.")

@@ -23,5 +23,5 @@ def doctor(config_file: Path | None, as_json: bool) -> None:
             click.echo(f"{level:<8} {finding.check:<12} {printable(finding.text)}")
             click.echo(f"{'':<21} Fix: {printable(finding.fix)}") if finding.fix else None
         count = {0: "No problem", 1: "One problem"}.get(problems, f"{problems} problems")
-        click.echo(f"\n{count} found." + " To rehearse a recovery, run: slurmrecover drill" * (not problems))
+        click.echo(f"\n{count} found." + " To test a recovery, run: slurmrecover drill" * (not problems))
     sys.exit(bool(problems))

@@ -29,7 +29,9 @@ def _moment(_context: click.Context, _parameter: click.Parameter, text: str | No
 
 
 def _refuse(text: str) -> float:
-    raise click.BadParameter(f"{text[:50]!r} is no time; write one like 90m, 2h, 7d, 2026-03-01 or '2026-03-01 14:30'.")
+    raise click.BadParameter(
+        f"{text[:50]!r} is not a time; write one like 90m, 2h, 7d, 2026-03-01 or '2026-03-01 14:30'."
+    )
 
 
 def _job(_context: click.Context, _parameter: click.Parameter, name: str | None) -> int | None:
@@ -62,7 +64,9 @@ def events(nodes: list[str], last: int | None, since: float, job: int | None, fo
     NODELIST defaults to this node.
     """
     if follow and len(nodes) > journals.MAX_FOLLOWED:
-        raise click.UsageError(f"At most {journals.MAX_FOLLOWED} nodes can be followed; for more, use the webhook.")
+        raise click.UsageError(
+            f"At most {journals.MAX_FOLLOWED} nodes can be followed at once; for more, use the webhook."
+        )
     wanted = wire.AskEvents(limit=last or (wire.MAX_EVENTS if since else 100), since=since, job=job)
     began, tell = time.time(), partial(_print, max(map(len, nodes), default=0), as_json)
     found, errors = targets.on_each(nodes, lambda daemon: journals.read(daemon, wanted))
@@ -80,9 +84,9 @@ def events(nodes: list[str], last: int | None, since: float, job: int | None, fo
         return
     if found and not merged and not as_json:
         click.echo(
-            "No event fits."
+            "No event matches."
             if since or job
-            else f"Nothing has happened on {'these nodes' if nodes[1:] else 'this node'}."
+            else f"No events are recorded on {'these nodes' if nodes[1:] else 'this node'}."
         )
     targets.fail_for(nodes, errors)
 

@@ -64,7 +64,7 @@ def fault(
     """
     if not re.fullmatch(wire.CHECK_NAME, name):
         raise click.UsageError(
-            "--name may have 40 letters, digits, spaces, dots and dashes; put the rest into --reason."
+            "--name may have up to 40 letters, digits, spaces, dots and dashes; put the rest into --reason."
         )
     if not clear and not (action and (reason or command)):
         raise click.UsageError("Give --action, and --reason or a COMMAND after --; or --clear.")
@@ -90,5 +90,5 @@ async def _failure_of(command: tuple[str, ...], timeout: float) -> str:
     except NoAnswerError as error:
         return str(error)
     except ToolError as error:
-        raise click.UsageError(f"No fault is raised for {command[0]}, as {error}.") from None
+        raise click.UsageError(f"No fault was raised for {command[0]}: {error}.") from None
     return tools.words_of(done) if done.status else ""

@@ -37,7 +37,9 @@ _database_option = click.option(
 
 def require_extra() -> None:
     if not all(map(importlib.util.find_spec, _LIBRARIES)):
-        raise SlurmRecoverError(f"This needs the extra fleet. In a clone: {sys.executable} -m pip install '.[fleet]'")
+        raise SlurmRecoverError(
+            f"This needs the optional 'fleet' dependencies. In a clone: {sys.executable} -m pip install '.[fleet]'"
+        )
 
 
 def _say(text: str) -> None:
@@ -154,7 +156,7 @@ def _certificate(name: str | None, cert: Path | None, key: Path | None) -> tuple
     from slurmrecover.fleet.certificate import own_certificate
 
     if (key and not cert) or (name and cert):
-        raise click.UsageError("Give either --tls-name, or --tls-cert and perhaps --tls-key.")
+        raise click.UsageError("Give either --tls-name, or --tls-cert and optionally --tls-key.")
     if name:
         return own_certificate(name, Path(os.environ.get("STATE_DIRECTORY", ".")))
     return (cert, key) if cert else None
@@ -252,7 +254,7 @@ def _show_remote(name: str, query: dict[str, str], given: dict[str, Any]) -> Non
             replace(settings, **chosen, munge=settings.munge and not given["token_file"]), name, query
         )
     except SlurmRecoverError as error:
-        raise SlurmRecoverError(f"The collector at {given['url']} cannot be asked: {error}") from None
+        raise SlurmRecoverError(f"Cannot query the collector at {given['url']}: {error}") from None
     click.echo("\n".join(map(printable, text.splitlines())) if "text" in query else text)
 
 
@@ -381,4 +383,4 @@ def undo_import(location: str, number: int | None) -> None:
 
     with Database(location, must_exist=True).writing() as connection:
         number, restored = undo(connection, number)
-    click.echo(" ".join([f"Took import {number} back.", *(f"Import {each} is in force again." for each in restored)]))
+    click.echo(" ".join([f"Undid import {number}.", *(f"Import {each} is active again." for each in restored)]))

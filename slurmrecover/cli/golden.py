@@ -38,14 +38,14 @@ def capture(
     """Record this node as the reference for its node type. Other types in the file are kept."""
     if ranged := [each for each in nodes if re.search(r",|\[[^]]*([0-9]{2}-|-[0-9]{2})", each)]:
         raise click.UsageError(
-            f"{ranged[0]!r} is a list of Slurm's; give --nodes once for each pattern, such as 'gpu0*'."
+            f"{ranged[0]!r} is a Slurm hostlist, not a pattern; give --nodes once for each pattern, such as 'gpu0*'."
         )
     report = ask(config_file, afresh=True)
     flaws = [each.text for each in report.findings if each.level == "failure" or (each.level == "unknown" and each.gpu)]
     if len((found := replace(goldens.capture(report.sample), nodes=nodes)).vbios) > 1:
-        flaws.append(f"its GPUs have different versions of the VBIOS ({', '.join(found.vbios)})")
+        flaws.append(f"its GPUs have different VBIOS versions ({', '.join(found.vbios)})")
     if flaws and not force:
-        raise SlurmRecoverError(f"This is no good node, since {flaws[0]}; choose another, or give --force.")
+        raise SlurmRecoverError(f"This node is not a good reference: {flaws[0]}. Choose another, or give --force.")
     path = output or Path(report.golden_file)
     kinds = {} if path == Path("-") else golden_file.load(path)
     alike = (name for name, each in kinds.items() if (each.product, each.model) == (found.product, found.model))
@@ -56,7 +56,9 @@ def capture(
         click.echo(golden_file.as_text(kinds), nl=False)
         return
     old = golden_file.save(path, kinds)
-    click.echo(f"Wrote the kind {kind!r} to {path}" + (f", whose last version is {old.name}." if old else "."))
+    click.echo(
+        f"Wrote the node type {kind!r} to {path}" + (f"; the previous version is kept as {old.name}." if old else ".")
+    )
     if unknown := [words for key, words in goldens.FIRMWARE.items() if key != "nic" and not getattr(found, key)]:
         click.echo(f"These could not be read, and will not be compared: {', '.join(unknown)}.")
     click.echo("Copy it to the other nodes, unless they share it. Each daemon reads it at its next sample.")

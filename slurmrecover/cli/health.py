@@ -48,7 +48,7 @@ def check(cached: bool, drain: bool, config_file: Path | None, as_json: bool) ->
     """Run the health checklist on this node. Exits with 1 if a check fails, but not for advice."""
     if drain and (cached or config_file):
         raise click.UsageError(
-            "--drain has the daemon look afresh, by its own config; leave out --cached and --config."
+            "--drain makes the daemon run the checks with its own config; leave out --cached and --config."
         )
     has_no_daemon = False
     try:

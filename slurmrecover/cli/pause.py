@@ -31,14 +31,18 @@ def _set_cluster(paused: bool, as_json: bool) -> None:
     if as_json:
         print_json({"cluster_paused": paused})
     else:
-        click.echo("The cluster is paused." if paused else "The cluster's pause is over. A node's own pause stays.")
+        click.echo(
+            "The cluster is paused."
+            if paused
+            else "The cluster is no longer paused. Nodes that were paused individually stay paused."
+        )
 
 
 def _set_node(paused: bool, as_json: bool) -> None:
     status = client.ask(wire.SetPause(paused), wire.Status)
-    why = ", as its config says" if status.mode == "paused" and not paused else ""
+    why = ", as set in its config" if status.mode == "paused" and not paused else ""
     if not paused and status.mode != "observe" and cluster_pause.is_on():
-        status.mode, why = "paused", ", as the whole cluster is; end that with --cluster"
+        status.mode, why = "paused", ", because the whole cluster is paused; end that with --cluster"
     if as_json:
         print_json(status)
     else:

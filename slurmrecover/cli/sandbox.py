@@ -122,11 +122,11 @@ def up(
     if amd and (holders or generation != "hopper"):
         raise click.UsageError("--generation and --holder are for NVIDIA GPUs; leave them out, or --amd.")
     if server and (amd or generation != "hopper"):
-        raise click.UsageError("A server has its own GPUs; leave out --amd and --generation, or --server.")
+        raise click.UsageError("--server chooses its own GPUs; leave out --amd and --generation, or --server.")
     if "fabric" in holders and not server:
-        raise click.UsageError("Only a server has a fabric; add --server, or leave out --holder fabric.")
+        raise click.UsageError("--holder fabric needs --server; add that, or leave out --holder fabric.")
     if math.isnan(reset_seconds + site["controller_stall"]):
-        raise click.UsageError("nan is no number of seconds; give one like 2 or 0.5.")
+        raise click.UsageError("nan is not a number of seconds; give one like 2 or 0.5.")
     if mig and generation == "volta":
         raise click.UsageError("Volta has no MIG; leave out --generation or --mig.")
     settings = loader.read_settings(config_file) if config_file else {}

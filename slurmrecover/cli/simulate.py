@@ -41,13 +41,13 @@ def _long_span(text: str) -> float:
 
 def _days(text: str) -> float:
     if not (re.fullmatch(r"[0-9]*\.?[0-9]+d?", text) and 0.001 <= (days := float(text.removesuffix("d"))) <= 1e7):
-        raise ValueError(f"{text!r} is no number of days from 0.001 to 10,000,000")
+        raise ValueError(f"{text!r} is not a number of days from 0.001 to 10,000,000")
     return days
 
 
 def _whole(text: str, least: int = 0) -> int:
     if not re.fullmatch(r"-?[0-9]+|[0-9]{1,3}(,[0-9]{3})+", text):
-        raise ValueError(f"{text!r} is no whole number; write it out, as in 16384")
+        raise ValueError(f"{text!r} is not a whole number; write it out, as in 16384")
     if not least <= (number := int(text.replace(",", ""))) <= 10_000_000:
         raise ValueError(f"{text} is not in the range from {least} to 10,000,000")
     return number
@@ -59,13 +59,13 @@ def _count(text: str) -> int:
 
 def _page(text: str) -> Path:
     if Path(text).suffix.lower() not in (".html", ".htm"):
-        raise ValueError(f"the plots are a web page, and {text} is not named like one; end the name in .html")
+        raise ValueError(f"the plots are written as HTML, but {text} is not an HTML file name; end the name in .html")
     return Path(text)
 
 
 def _share(text: str) -> float:
     if not 0 <= (share := float(text[:-1]) / 100 if text.endswith("%") else float(text)) <= 1:
-        raise ValueError(f"{text} is no share from 0 to 1; for a tenth, write 0.1 or 10%")
+        raise ValueError(f"{text} is not a fraction from 0 to 1; for a tenth, write 0.1 or 10%")
     return share
 
 
@@ -132,12 +132,14 @@ def simulate(
     """Estimate the training time that a large job loses to faults, with and without slurmrecover."""
     if sum(map(bool, (fault_every, given["gpu_mtbf"], trace))) > 1 or (evenly and trace):
         raise click.UsageError(
-            "Give the faults by one of --gpu-mtbf, --fault-every and --trace; --evenly is not for a trace."
+            "Set the faults with only one of --gpu-mtbf, --fault-every and --trace; --evenly does not apply to a trace."
         )
     if bool(trace) != bool(trace_nodes):
         raise click.UsageError("--trace and --trace-nodes go together, since a trace names only the nodes that failed.")
     if trace and (given["hangs"], given["incurable"]) != (None, None):
-        raise click.UsageError("A trace says how long each fault kept its node out; leave out --hangs and --incurable.")
+        raise click.UsageError(
+            "A trace says how long each fault kept its node out of service; leave out --hangs and --incurable."
+        )
     if plot:
         plots.require_plotly()
     if fault_every:

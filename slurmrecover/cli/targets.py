@@ -27,7 +27,7 @@ def parse(_context: click.Context, _parameter: click.Parameter, words: Sequence[
         groups = event_loop.run(SlurmCommands(loader.slurm_settings()).nodes())
         return sorted({name for group in groups for name in group.names})
     if words and not re.fullmatch(rf"{_ENTRY}(?:,{_ENTRY})*", text, re.ASCII):
-        raise click.BadParameter(f"{text[:100]!r} is no list of nodes; write one as Slurm does: gpu[01-04,07],gpu12")
+        raise click.BadParameter(f"{text[:100]!r} is not a list of nodes; write one as Slurm does: gpu[01-04,07],gpu12")
     if backwards := next(
         (it for it in re.finditer(r"([0-9]+)-([0-9]+)(?=[0-9,-]*\])", text) if int(it[1]) > int(it[2])), None
     ):
@@ -41,7 +41,7 @@ def parse_reason(_context: click.Context, _parameter: click.Parameter, text: str
     """One line. Slurm drops a quote at a reason's end."""
     reason = " ".join(printable(readable(text or ""), wire.MAX_REASON + 1).replace('"', "'").split())
     if text is not None and not 0 < len(reason) <= wire.MAX_REASON:
-        raise click.BadParameter(f"write it in 1 to {wire.MAX_REASON} characters.")
+        raise click.BadParameter(f"it must have 1 to {wire.MAX_REASON} characters.")
     return reason
 
 

@@ -60,7 +60,7 @@ def bind(verbose: bool, command: tuple[str, ...]) -> None:
         warn(f"this task is not bound, since {chosen.problem}")
     elif verbose:
         gpus = ", ".join(f"GPU {each.index} ({each.nic or 'no NIC'})" for each in chosen.places)
-        say(f"bound to the cores {write_cores(chosen.cores)}, beside {gpus}.")
+        say(f"bound to cores {write_cores(chosen.cores)}, next to {gpus}.")
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)
     try:

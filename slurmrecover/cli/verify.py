@@ -30,4 +30,4 @@ def verify(nodes: list[str], as_json: bool) -> None:
     _, errors = event_loop.run(work)
     for node in names if as_json else ():
         print_json({"node": node, "passed": node in passed, "detail": errors.get(node) or said.get(node, "")})
-    targets.fail_for(nodes, {node: errors.get(node, "It has not passed.") for node in names if node not in passed})
+    targets.fail_for(nodes, {node: errors.get(node, "It did not pass.") for node in names if node not in passed})

@@ -27,7 +27,10 @@ def xid(code: int, config_file: Path | None, as_json: bool) -> None:
     elif entry:
         click.echo("\n".join(wording.explain(label, entry)))
     elif is_switch:
-        click.echo(f"{label} has no rule of its own, so its line decides. One that is not fatal is only recorded.")
+        click.echo(
+            f"{label} has no rule of its own, so the response depends on its log line. A non-fatal one is only "
+            "recorded."
+        )
         click.echo("\n".join(wording.explain("If it says Fatal", rules.named["sxid-fatal"])))
     else:
         click.echo(

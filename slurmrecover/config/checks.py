@@ -21,7 +21,7 @@ def _command(line: str) -> None:
 def _check(line: str) -> None:
     _command(line)
     if unknown := [each for each in _PLACEHOLDER.findall(line) if each not in ("{gpus}", "{print}")]:
-        raise ValueError(f"{unknown[0][:40]} is no placeholder; the only one is {{gpus}}, for the GPUs' UUIDs")
+        raise ValueError(f"{unknown[0][:40]} is not a placeholder; the only one is {{gpus}}, for the GPUs' UUIDs")
 
 
 def _partitions(names: tuple[str, ...]) -> None:
@@ -35,7 +35,7 @@ def _ports(patterns: tuple[str, ...]) -> None:
         if not _PORT.fullmatch(pattern):
             fixed = ", ".join(pattern.replace(":", "/").replace(",", " ").split()[:9])
             like = fixed if all(map(_PORT.fullmatch, fixed.split(", "))) else "mlx5_0, mlx5_4/1"
-            raise ValueError(f"{pattern[:60]!r} fits no port; write each as sysfs names it, as in [{like[:100]}]")
+            raise ValueError(f"{pattern[:60]!r} matches no port; write each as sysfs names it, as in [{like[:100]}]")
 
 
 CHECKS: Mapping[str, Callable[[Any], None]] = {

@@ -15,7 +15,7 @@ from slurmrecover.config.yaml_file import ConfigError, Section
 from slurmrecover.core.health.golden import Golden
 
 FORMAT_VERSION = 1
-_HEADING = "# What a good node of each kind has. A list allows several versions; what is left out is not compared.\n"
+_HEADING = "# What a healthy node of each type has. A list allows several versions; what is left out is not compared.\n"
 
 
 class _File(Section, frozen=True):

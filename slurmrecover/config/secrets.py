@@ -41,7 +41,7 @@ def leaks(config: Config, path: Path) -> Iterator[str]:
     }
     for key, name in files.items():
         if name and _is_open(Path(name)):
-            yield f"Users can read {name}, which is {key}. Close it with: chmod 600 {shlex.quote(name)}"
+            yield f"Users can read {name}, which is {key}. Protect it with: chmod 600 {shlex.quote(name)}"
 
 
 def _is_open(path: Path) -> bool:

@@ -38,7 +38,8 @@ def read(path: Path, root: type[Section], what: str = "config", checks: Checks |
         with path.open("rb") as file:
             if len(data := file.read(_MAX_BYTES + 1)) > _MAX_BYTES:
                 raise ConfigError(
-                    f"{path} has over {_MAX_BYTES // 1024} KiB, which no {what} needs; is it the right file?"
+                    f"{path} is larger than {_MAX_BYTES // 1024} KiB, which is too large for a {what}; is it the "
+                    "right file?"
                 )
         document = _Loader(decode(data)).get_single_node()
     except OSError as error:
@@ -74,7 +75,9 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         mark, before, self._depth = self.get_mark(), self._count, self._depth + 1
         if self._depth > _MAX_DEPTH:
-            raise _TooMuchError(problem=f"this is nested over {_MAX_DEPTH} deep; no setting is", problem_mark=mark)
+            raise _TooMuchError(
+                problem=f"this is nested more than {_MAX_DEPTH} levels deep, which no setting needs", problem_mark=mark
+            )
         is_alias, node = self.check_event(yaml.AliasEvent), super().compose_node(parent, index)
         self._count += self._sizes.get(id(node), _MAX_VALUES + 1) if is_alias else 1  # unknown: it holds itself
         self._sizes.setdefault(id(node), self._count - before)
@@ -158,7 +161,7 @@ class _Checker:
 
     def _report(self, node: yaml.Node, problem: str) -> None:
         if len(self.problems) == _MAX_PROBLEMS:
-            raise ConfigError("\n".join([*self.problems, "There are more mistakes; fix these first."]))
+            raise ConfigError("\n".join([*self.problems, "There are more errors; fix these first."]))
         if len(problem) > 2 * _MAX_QUOTED:
             problem = f"{problem[:_MAX_QUOTED]} ... {problem[-_MAX_QUOTED:]}"
         ending = "" if problem.endswith("?") else "."

@@ -50,11 +50,11 @@ class Access:
         if caller.role in ("admin", *roles):
             return caller
         if caller.role != "user":
-            raise HTTPException(403, f"That is a {caller.role}'s token, and this takes a {roles[0]}'s.")
+            raise HTTPException(403, f"That is a {caller.role}'s token, but this request needs a {roles[0]}'s.")
         others = (
             "root and the collector's own user, unless it has --credentials" if self.is_local else "root or a token"
         )
-        raise HTTPException(403, f"User {caller.name} may read only their own jobs. This is for {others}.")
+        raise HTTPException(403, f"User {caller.name} may read only their own jobs. This request needs {others}.")
 
     def _token_caller(self, scheme: str, token: str) -> Caller:
         if scheme.lower() == "basic":
@@ -68,7 +68,7 @@ class Access:
 
     async def _munge_caller(self, request: Request, credential: str, read: Callable[[], Awaitable[bytes]]) -> Caller:
         if not self.has_munge:
-            raise HTTPException(401, "This collector takes only tokens; start it with --munge.", _ASKING)
+            raise HTTPException(401, "This collector accepts only tokens; start it with --munge.", _ASKING)
         try:
             uid, payload = await anyio.to_thread.run_sync(munge.decode, credential, self.munge_socket)
         except munge.MungeUnavailableError as error:
@@ -87,5 +87,7 @@ async def _local_caller(request: Request) -> Caller:
         raise HTTPException(403, "Without --credentials or --munge, the collector answers only to localhost.")
     uid = await anyio.to_thread.run_sync(local_peer.uid_of, request.scope["client"], request.scope["server"])
     if uid is None:
-        raise HTTPException(403, "The kernel does not say which user is calling; give the collector --credentials.")
+        raise HTTPException(
+            403, "The kernel does not report which user is calling; start the collector with --credentials."
+        )
     return Caller("admin" if uid in (0, os.getuid()) else "user", str(uid))

@@ -40,7 +40,7 @@ def own_certificate(name: str, folder: Path) -> tuple[Path, Path]:
                 Path(draft, made).replace(path)
     except (OSError, subprocess.SubprocessError) as error:
         cause = " ".join(str(getattr(error, "stderr", None) or error).split())
-        raise SlurmRecoverError(f"openssl could not make {certificate} ({cause}); or give --tls-cert.") from None
+        raise SlurmRecoverError(f"openssl could not create {certificate} ({cause}); or give --tls-cert.") from None
     return certificate, key
 
 
@@ -49,5 +49,5 @@ def _subject(name: str) -> str:
         return f"IP:{ipaddress.ip_address(name.replace('%', '/'))}"  # a certificate cannot name an interface
     except ValueError:
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9.-]{0,240}", name):
-            raise SlurmRecoverError(f"{name!r} is no host's name; give --tls-name the host of fleet.url.") from None
+            raise SlurmRecoverError(f"{name!r} is not a host name; give --tls-name the host of fleet.url.") from None
     return f"DNS:{name}"

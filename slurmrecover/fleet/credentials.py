@@ -31,7 +31,9 @@ def _read(path: Path) -> dict[str, Identity]:
     try:
         lines = decode(path.read_bytes(), errors="replace").splitlines()
     except OSError as error:
-        raise SlurmRecoverError(f"Cannot read {path} ({error.strerror}); slurmrecover fleet token makes it.") from None
+        raise SlurmRecoverError(
+            f"Cannot read {path} ({error.strerror}); slurmrecover fleet token creates it."
+        ) from None
     known = {}
     for number, line in enumerate((each.partition("#")[0].strip() for each in lines), start=1):
         if found := _LINE.fullmatch(line):
@@ -45,7 +47,7 @@ def issue(path: Path, identities: Iterable[Identity], hand_over: Callable[[dict[
     """A new token replaces its owner's old one, but only once it has been handed over."""
     tokens = {each: secrets.token_urlsafe(32) for each in identities}
     if wrong := [each.name for each in tokens if not re.fullmatch(r"\w[\w.@-]{0,254}", each.name)]:
-        raise SlurmRecoverError(f"{wrong[0]!r} is no name; use letters, digits, dots and dashes.")
+        raise SlurmRecoverError(f"{wrong[0]!r} is not a valid name; use letters, digits, dots and dashes.")
     try:
         with contextlib.ExitStack() as held:
             held.callback(os.close, lock := os.open((path := path.resolve()).parent, os.O_RDONLY))

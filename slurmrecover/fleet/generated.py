@@ -61,7 +61,7 @@ class Node:
         )
         drift = Finding("advice", "the driver is 565.57.01, not 570.124.06", "update it", check="firmware")
         terms = [Term("drift", 10, 10, (drift.text,), ADVICE["drift"])] * self._has_drifted
-        terms += [Term("thermal", 25, 22, ("slowed down for 106 min of late",), ADVICE["thermal"])] * self._is_hot
+        terms += [Term("thermal", 25, 22, ("recently throttled for 106 min",), ADVICE["thermal"])] * self._is_hot
         score = sum(each.points or 0 for each in terms)
         findings = (drift,) * self._has_drifted
         return Status(is_degraded=self._is_hot, score=score, terms=tuple(terms), findings=findings, cards=tuple(cards))

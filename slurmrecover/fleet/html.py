@@ -98,5 +98,5 @@ def render(page: Page, selection: Selection) -> str:
 
 
 def error(status: int, text: str) -> str:
-    page = Page({400: "That does not work", 404: "Not found"}.get(status, "Not available"), text, path="")
+    page = Page({400: "Bad request", 404: "Not found"}.get(status, "Not available"), text, path="")
     return _templates.get_template("frame.html").render(page=page, menu_link=str)

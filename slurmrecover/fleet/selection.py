@@ -42,14 +42,14 @@ class Selection:
         self.connection, self.now, self.is_whole = connection, now, is_whole
         self.query = {key: value for key, value in query.items() if value}
         if not all(map(str.isprintable, self.query.values())):
-            raise QueryError("A filter has no control characters.")
+            raise QueryError("A filter must not contain control characters.")
         self.usual_range = "30d"
         self.limit = whole_number("rows", self.query.get("rows", str(_ROWS)))
         self.choice("range", list(RANGES))
 
     def choice(self, name: str, choices: Sequence[str]) -> str:
         if (chosen := self.query.get(name, choices[0])) not in choices:
-            raise QueryError(f"{name} is one of {', '.join(choices)}, not {chosen[:40]!r}.")
+            raise QueryError(f"{name} must be one of {', '.join(choices)}, not {chosen[:40]!r}.")
         return chosen
 
     @property

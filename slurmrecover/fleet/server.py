@@ -130,13 +130,13 @@ class _Server:
         if (caller := await self._admit(request, "node")).role == "node":
             self._keep_pace("reports", caller.name)
         if not request.headers.get("Content-Type", "").startswith("application/json"):
-            raise HTTPException(415, "A report is application/json.")
+            raise HTTPException(415, "A report must be application/json.")
         try:
             report = _decoder.decode(body := await _body_of(request))
         except (ValueError, RecursionError) as error:
-            raise HTTPException(400, f"This is no report of version {fleet_wire.VERSION}: {error}.") from None
+            raise HTTPException(400, f"This is not a valid report of version {fleet_wire.VERSION}: {error}.") from None
         if not report.node.isprintable():
-            raise HTTPException(400, "A node's name has no control characters.")
+            raise HTTPException(400, "A node's name must not contain control characters.")
         if caller.role == "admin":
             self._keep_pace("reports", report.node)
         elif caller.name != report.node:
@@ -196,7 +196,7 @@ async def _body_of(request: Request) -> bytes:
 
 
 async def _read_body(request: Request) -> bytearray:
-    too_large = HTTPException(413, f"A report has at most {fleet_wire.MAX_BYTES} bytes.")
+    too_large = HTTPException(413, f"A report may have at most {fleet_wire.MAX_BYTES} bytes.")
     if int(request.headers.get("Content-Length", 0)) > fleet_wire.MAX_BYTES:
         raise too_large
     body = bytearray()

@@ -41,8 +41,8 @@ def _refuse_leaks(endpoint: Endpoint, access: Access) -> None:
         )
     if not (endpoint.certificate or endpoint.allows_http):
         raise SlurmRecoverError(
-            f"Tokens would reach {address} in the clear; give --tls-name this host's name, or --tls-cert, "
-            "or on a network that you trust, --allow-http."
+            f"Tokens would reach {address} in the clear; give --tls-name with this host's name, or --tls-cert, or "
+            "on a network that you trust, --allow-http."
         )
 
 

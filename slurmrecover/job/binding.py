@@ -49,7 +49,7 @@ def find_topology(config_file: Path | None = None) -> wire.Topology:
 def choose(found: wire.Topology, environment: Mapping[str, str], allowed: Collection[int]) -> Binding:
     """Rank N of a node has the Nth visible GPU, or all if it is alone. Ranks share no core, if there are enough."""
     if not (visible := _visible(found, environment)):
-        return Binding((), frozenset(), "it has no GPU whose place is known")
+        return Binding((), frozenset(), "it has no GPU with a known NUMA node")
     rank, ranks = _local_rank(environment)
     own = _share(visible, rank, ranks)
     if not (near := _usable(own, allowed)):
@@ -58,7 +58,9 @@ def choose(found: wire.Topology, environment: Mapping[str, str], allowed: Collec
         return Binding(
             own,
             frozenset(),
-            f"it may use none of its GPU's cores; {fix}" if is_known else "sysfs names no cores for its GPU",
+            f"it is not allowed to use any core near its GPU; {fix}"
+            if is_known
+            else "sysfs lists no cores for its GPU",
         )
     sharers = [each for each in range(ranks) if _usable(_share(visible, each, ranks), allowed) == near]
     whole_cores = _with_siblings(near, Path(found.sysfs))

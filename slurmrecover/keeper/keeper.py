@@ -58,7 +58,7 @@ class Keeper:
         try:
             return self._answer(connection, request, descriptors)
         except SupersededError:
-            return Reply(problem="a later run has begun to write there"), []
+            return Reply(problem="a later run has started writing there"), []
 
     def _answer(
         self, connection: socket.socket, request: protocol.Request, descriptors: list[int]
@@ -116,7 +116,7 @@ class Keeper:
             case protocol.Quit():
                 pass
             case _:
-                reply = Reply(problem="the keeper got a request out of turn")
+                reply = Reply(problem="the keeper got a request out of order")
         return reply, []
 
     def disconnect(self, connection: socket.socket) -> str:
@@ -291,7 +291,7 @@ class Keeper:
 def _why_refused(connection: socket.socket, descriptors: Sequence[int]) -> str:
     """For a folder and its slots."""
     if not all(map(is_slot, descriptors[1:])):
-        return "the keeper takes only slots that cannot shrink"
+        return "the keeper accepts only slots that are sealed against shrinking"
     if dies_with(descriptors[0], protocol.peer_pid(connection)):
         return "it exists only inside this container, and would be lost with it"
     return ""

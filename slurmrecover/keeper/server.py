@@ -57,7 +57,7 @@ class Server:
         with connection, contextlib.suppress(OSError):
             connection.settimeout(1)
             connection.recv(protocol.PACKET_SIZE)  # left unread, it would make the close discard our reply
-            problem = f"its keeper serves only {self._max_connections} connections, all of one user"
+            problem = f"its keeper accepts only {self._max_connections} connections, all from one user"
             connection.send(msgspec.json.encode(Reply(problem=problem)))
 
     def _serve(self, connection: socket.socket) -> None:
@@ -85,7 +85,7 @@ class Server:
             request = msgspec.json.decode(packet, type=protocol.Request)
         except (msgspec.DecodeError, UnicodeDecodeError):
             _close(descriptors)
-            problem = "this node's slurmrecover is older than the job's; have it upgraded"
+            problem = "this node's slurmrecover is older than the job's; ask an admin to upgrade it"
             connection.send(msgspec.json.encode(Reply(problem=problem)))
             return True
         if self._deaths:

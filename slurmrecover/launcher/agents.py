@@ -138,7 +138,7 @@ class Agents:
             if not all(self._links[node].has_joined for node in nodes):
                 break
             if (returns := 1 + returns * (clock() - began < _LASTING_SECONDS)) == _MAX_RETURNS:
-                warn("the launcher's own step keeps ending, so a fault will now have the job requeued")
+                warn("the launcher's helper job step keeps exiting, so the job will be requeued at a fault")
                 break
             await asyncio.sleep(1)
         self._is_lost = True
@@ -206,7 +206,7 @@ class Agents:
             await asyncio.sleep(_TICK_SECONDS)
             has_begun = any(link.has_joined for link in self._links.values())
             if self._process and not has_begun and tick * _TICK_SECONDS > _FIRST_JOINING_SECONDS:
-                self._last_words = self._last_words or "its step did not start"
+                self._last_words = self._last_words or "its job step did not start"
                 with contextlib.suppress(ProcessLookupError):
                     self._process.terminate()
             for link in self._links.values() if self._process and has_begun else ():

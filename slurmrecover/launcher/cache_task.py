@@ -213,7 +213,7 @@ def _pieces(entry: Entry) -> Iterator[tuple[dict[str, Any], bytes | None]]:
 
 def _read(size: int) -> bytes:
     if len(data := sys.stdin.buffer.read(size)) < size:
-        raise EOFError("the copy was cut short")
+        raise EOFError("the copy was interrupted")
     return data
 
 

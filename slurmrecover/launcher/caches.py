@@ -69,7 +69,7 @@ class CacheCopier:
         try:
             return "; ".join(await asyncio.wait_for(self._copy(source, others, environment), SECONDS))
         except asyncio.TimeoutError:
-            return f"the copy from {source} did not end in time"
+            return f"the copy from {source} did not finish in time"
         except (OSError, ValueError) as error:
             return f"the copy from {source} failed: {error}"
 

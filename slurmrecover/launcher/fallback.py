@@ -80,7 +80,7 @@ class Fallback:
         if (job := await self._own_run()) is None:
             return
         if not (job.batch and job.requeueable):
-            say("this job cannot be requeued, as only one from sbatch --requeue can.")
+            say("this job cannot be requeued: it was not submitted with sbatch --requeue.")
             return
         say(f"job {job.whole} is requeued instead.")
         # Only a daemon can lift Slurm's hold of two minutes, and free the job from a dead node.

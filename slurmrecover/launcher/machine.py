@@ -148,13 +148,15 @@ def _has_failed_at_once(s: State) -> bool:
     return s.launches > 1 and s.status == 1 and s.restarts_without_progress > 0 and not (s.hit or s.dead_nodes)
 
 
-_LOST_NODE = "job.node-lost", "the job has lost a node before its step began."
-_NO_AGENTS = "slurmrecover does not start on the job's nodes ({s.lost}); install it in a folder that they all see."
-_NO_REPAIR = "job.no-repair", "no spare is left, and {unfit} will not be repaired inside this job{verdict}."
-_LATE_REPAIR = "job.repair-too-late", "no spare is left, and {unfit} was not repaired in time{verdict}."
-_ROOM = "job.requeue-sooner", "no spare is left, and another node is free sooner than a repair would end."
+_LOST_NODE = "job.node-lost", "the job lost a node before its job step started."
+_NO_AGENTS = (
+    "slurmrecover does not start on the job's nodes ({s.lost}); install it on a file system that they all mount."
+)
+_NO_REPAIR = "job.no-repair", "no spare node is left, and {unfit} will not be repaired inside this job{verdict}."
+_LATE_REPAIR = "job.repair-too-late", "no spare node is left, and {unfit} was not repaired in time{verdict}."
+_ROOM = "job.requeue-sooner", "no spare node is left, and a requeue is faster than waiting for the repair."
 _NO_PROGRESS = "job.no-progress", "{s.restarts_without_progress} launches in a row have shown no progress."
-_UNSAVED = "job.save-unconfirmed", "the step did not confirm a save in {s.accepted.grace:g} s."
+_UNSAVED = "job.save-unconfirmed", "the job step did not confirm a save in {s.accepted.grace:g} s."
 _ASKING = [phase for phase in Phase if phase.name.startswith("CHECKING")]
 _RESTARTING = (Phase.STOPPING, Phase.PROPOSING)
 _BETWEEN_LAUNCHES = (Phase.GATHERING, Phase.CHOOSING, Phase.PROPOSING, Phase.IDLING, Phase.AWAITING_REPAIR)
@@ -217,7 +219,7 @@ TABLE: Table[Phase] = Table(
     (Phase.DECIDING, [
         _look(Phase.NOTIFYING, _may_save),
         _look(Phase.STOPPING, lambda s: s.offer or (_is_decided(s) and s.status and s.silent)),
-        _look(Phase.STOPPING, _is_stranded, "job.task-failed", "a task has failed, so the others are ended."),
+        _look(Phase.STOPPING, _is_stranded, "job.task-failed", "a task has failed, so the others are being stopped."),
         # srun exits with 0 if its only unfinished tasks were on a node that Slurm has taken from the job.
         _look(Phase.CHECKING_NODES, lambda s: _is_decided(s) and s.status == 0 and (s.silent or s.lost is not None)),
         _look(Phase.ENDED, lambda s: _is_decided(s) and s.status is not None),
@@ -239,7 +241,7 @@ TABLE: Table[Phase] = Table(
         Row(Answer, Phase.RESTARTING),
     ]),
     (Phase.CHECKING_STEPS, [
-        Row(Answer.NO, Phase.REQUEUEING, "job.steps-refused", "Slurm makes no new step in this job.",
+        Row(Answer.NO, Phase.REQUEUEING, "job.steps-refused", "Slurm refuses to start a new job step in this job.",
             lambda s: not s.final_signal),
         Row(Answer, Phase.CHECKING_JOB, when=lambda s: s.may_retry),
         Row(Answer, Phase.EXITING),
@@ -314,7 +316,7 @@ def _enter(s: State, left: Phase) -> Iterator[Action]:
             s.command = replace(s.command, launch=max(each.node.launch for each in s.agents.values()))
             if blind := [node for node, agent in s.agents.items() if not agent.has_daemon]:
                 cause = next((each.error for each in s.agents.values() if each.error), "no daemon answers")
-                yield Note("warning.no-daemon", f"faults on {some(blind)} will not be seen: {cause}")
+                yield Note("warning.no-daemon", f"faults on {some(blind)} will not be detected: {cause}")
         case Phase.PROPOSING:
             how = {"nodes": s.next_layout, "awaits_flush": s.launches > 0, "has_spare": False, "failure": None}
             preload = () if s.launches else s.limits.preload
@@ -406,7 +408,7 @@ def _keep_up(s: State) -> Iterator[Action]:
     """What changes within a phase."""
     if s.phase is Phase.AWAITING_REPAIR and _WAIT not in s.said:
         s.said |= {_WAIT}
-        yield Note(_WAIT, f"no spare is left, so the step waits for the repair of {some(s.unfit)}.")
+        yield Note(_WAIT, f"no spare node is left, so the step waits for the repair of {some(s.unfit)}.")
     if s.phase in (Phase.RUNNING, Phase.CALLED_OFF):
         is_flushing = not s.has_obeyed(s.spares) or any(e.has_daemon and e.node.is_flushing for e in s.heard(s.spares))
         awaits_flush, has_spare = s.command.awaits_flush and is_flushing, any(map(s.is_fit, s.useful_spares))

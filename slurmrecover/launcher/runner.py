@@ -66,7 +66,10 @@ def run(words: Sequence[str], limits: Limits) -> int:
         raise SlurmRecoverError(f"--preload names {unknown[0]!r}, which {sys.executable} cannot import.")
     step = read_step(words, len(nodes), limits.spares, os.environ)
     if step.fixes_its_rendezvous and len(step.tasks) < len(nodes):
-        warn("the command names a rendezvous address, which a spare will not have; leave that to us")
+        warn(
+            "the command sets a rendezvous address, which will be wrong on a spare node; remove it, and slurmrecover "
+            "run sets one"
+        )
 
     keeps_blocks = "SLURM_JOB_SEGMENT_SIZE" in os.environ
     limits = replace(limits, keeps_blocks=keeps_blocks, outlasts_bad_exits=step.outlasts_bad_exits(os.environ))
@@ -138,7 +141,7 @@ class Runner:
             case machine.SignalStep(number, after):
                 asyncio.get_running_loop().call_later(after, _signal, next(reversed(self._steps)), number)
             case machine.Replaced(nodes, launch, seconds):
-                why = f"{some(nodes)} fell silent for a while"
+                why = f"{some(nodes)} stopped responding for a while"
                 suspicion = Suspicion(Sign.REPLACED, nodes[:MAX_NODES], launch, min(seconds, MAX_SECONDS_AGO), why)
                 self._reports.append(asyncio.create_task(self._fallback.tell_daemon(suspicion)))
             case Note(text=text) if action.kind == "error":

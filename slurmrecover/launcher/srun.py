@@ -79,9 +79,13 @@ class Step:
     def why_imports_are_unknown(self) -> str:
         """For as long as they are. Empty if it does not look like Python at all."""
         if _PYTHON.fullmatch(name := os.path.basename(self.program[0])):
-            return "no rank has shown what it imports"
+            return "no rank has reported what it imports"
         words = map(os.path.basename, " ".join(self.program).split())
-        return f"a standby serves no Python that {name} starts" if any(map(_PYTHON.fullmatch, words)) else ""
+        return (
+            f"a standby cannot be used for Python that is started by {name}"
+            if any(map(_PYTHON.fullmatch, words))
+            else ""
+        )
 
     @property
     def fixes_its_rendezvous(self) -> bool:
@@ -273,7 +277,7 @@ def _lay_out(given: Mapping[str, str], allocated: int, spares: int, job: Mapping
 
 def _count(settings: Mapping[str, str], name: str) -> int:
     if name in settings and not re.fullmatch(r"(0*[1-9][0-9]{0,6})(-\1)?", settings[name]):
-        raise SlurmRecoverError(f"{name}={settings[name]!r} is no count above 0; give one number.")
+        raise SlurmRecoverError(f"{name}={settings[name]!r} is not a positive number; give one number.")
     return int(settings.get(name, "0").partition("-")[0])
 
 
@@ -288,7 +292,7 @@ def _ask(command: list[str]) -> subprocess.CompletedProcess[bytes]:
     try:
         return subprocess.run(command, env=os.environ | {"LC_ALL": "C"}, **how)
     except (OSError, subprocess.TimeoutExpired):
-        raise SlurmRecoverError(f"{shlex.join(command)} does not answer; see whether Slurm works here.") from None
+        raise SlurmRecoverError(f"{shlex.join(command)} does not answer; check that Slurm works here.") from None
 
 
 def _take_options(words: list[str], with_value: Callable[[str], str | None]) -> Iterator[tuple[str, str, list[str]]]:

@@ -93,7 +93,7 @@ class Standbys:
             self._spawn(_end(used.steps))
         for why, nodes in cold.items():
             if why != _READY:
-                why = "the standby is still warming" if why == _WARMING else why
+                why = "the standby is still importing" if why == _WARMING else why
                 used.say_once(f"the tasks on {compress(nodes)} start cold: {why}.")
         return bundle.for_tasks() | {process.STANDBY: used.name if used.has_tasks else ""}
 
@@ -155,7 +155,7 @@ class Standbys:
                 continue
             last, problem = problem, await copier.copy(source, spares, self.plan.environment)
             if last and problem:  # the first may be the job's end
-                due.say_once(f"a spare may have to compile anew: {problem}.")
+                due.say_once(f"a spare node may have to recompile: {problem}.")
 
     def _send_plan(self, steps: Sequence[asyncio.subprocess.Process]) -> None:
         self.plan.note_sent()
@@ -185,9 +185,9 @@ class Standbys:
             finally:
                 await _end([step])
         if due is self._used and due.has_tasks and last_words:
-            say(f"the step that holds the warm tasks has failed: {printable(last_words)}")
+            say(f"the job step of the warm tasks has failed: {printable(last_words)}")
         for node in (gone := set(nodes) if last_words else heard):
-            due.states[node] = {None: f"the standbys' step has ended ({last_words or 'on SIGTERM'})"}
+            due.states[node] = {None: f"the standbys' job step has ended ({last_words or 'on SIGTERM'})"}
         if gone and due is self._next:
             due.failures += 1
             await asyncio.sleep(_RETRY_SECONDS * 2**due.failures)
@@ -222,7 +222,7 @@ class Standbys:
             late += [each for each in news["late"] if each not in late]
         if (cause := news.get("cause")) and cause not in self._causes and len(self._causes) < _MAX_SAID:
             self._causes.add(cause)
-            say(f"{printable(cause)}, so the standby leaves it to the restart, with all that imports it.")
+            say(f"{printable(cause)}, so the standby does not preload it or anything that imports it.")
 
 
 async def _end(steps: list[asyncio.subprocess.Process], after: float = 0.0) -> None:

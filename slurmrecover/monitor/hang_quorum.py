@@ -109,15 +109,18 @@ def _names(folder: Path) -> list[str]:
 def diagnose(answers: Sequence[Answer], size: int) -> Diagnosis:
     step = min(each.step for each in answers)
     if absent := sorted(set(range(size)) - {each.rank for each in answers}):
-        return Diagnosis(step, absent, f"{_spell(absent)} gave no answer in step {step}, as when a node has died")
+        return Diagnosis(step, absent, f"{_spell(absent)} did not respond in step {step}, which can mean a dead node")
     stacks = Counter(tuple(each.stack) for each in answers)
     suspects = (
         ([each for each in answers if each.is_stopped], "stopped by a signal"),
         ([each for each in answers if each.step == step], "behind the others"),
-        (_never_arrived(answers), "short of the collective where the others wait"),
-        ([each for each in answers if not each.in_vote], "short of the snapshot where the others wait"),
+        (_never_arrived(answers), "missing from the collective where the others wait"),
+        ([each for each in answers if not each.in_vote], "missing from the snapshot where the others wait"),
         ([each for each in answers if each.holds_gil], "stuck with the GIL held"),
-        ([each for each in answers if stacks[tuple(each.stack)] * 2 < size], "stuck apart from the others"),
+        (
+            [each for each in answers if stacks[tuple(each.stack)] * 2 < size],
+            "stuck in a different place than the others",
+        ),
     )
     # Each sign narrows down those that the stronger ones have left.
     left = list(answers)
@@ -171,7 +174,7 @@ def report(diagnosis: Diagnosis, answers: Sequence[Answer]) -> str:
     """Ranks with the same stacks share an entry, and the rarest comes first."""
     alike = defaultdict(list)
     for each in answers:
-        lines = [f"  {line}" for line in reversed(each.stack)] or ["  No stack can be taken from it."]
+        lines = [f"  {line}" for line in reversed(each.stack)] or ["  Its stack could not be read."]
         for name, stack in sorted(each.threads.items()):
             lines += [f"  Thread {name}:", *(f"    {line}" for line in reversed(stack))]
         alike[each.step, "\n".join(lines)].append(each)

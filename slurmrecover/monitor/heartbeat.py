@@ -82,7 +82,7 @@ class Heartbeat:
                     break
                 self.cells[FIRST_STEP] = self.cells[STEP]  # the next has learned nothing
         except OSError as error:
-            warn(f"hangs will not be noticed, since no process can be started ({error.strerror})")
+            warn(f"hangs will not be detected, since no process can be started ({error.strerror})")
         finally:
             self._connection.close()
             self._far_end.close()

@@ -64,7 +64,10 @@ class Watcher:
         if self._timeout.idle:
             return False
         if self._has_reported:
-            say("the job has gone on, so that was a pause. Give such a section enough time with slow().")
+            say(
+                "the job is making progress again, so that was not a hang. Wrap slow sections in slow() to give them "
+                "more time."
+            )
         self._start_stall()
         return True
 
@@ -142,7 +145,7 @@ class Watcher:
         if reply.is_requeued:
             say("the job is requeued.")
         elif not self._restarts:
-            say('the job is left as it is. With on_hang="restart" it would be restarted.')
+            say('the job is left running. With on_hang="restart" it would be restarted.')
         elif restarts and reply.no_restart:
             say(f"the job is not restarted: {reply.no_restart.rstrip('.')}.")
 

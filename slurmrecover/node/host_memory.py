@@ -23,7 +23,9 @@ def take_offline(page: int, sysfs: Path, page_flags: Path) -> bool:
         deadline = time.monotonic() + _CONFIRM_SECONDS
         while not _is_offline(page, page_flags):
             if time.monotonic() > deadline:
-                raise SlurmRecoverError(f"the kernel took the request for page {page:#x}, but shows it still in use.")
+                raise SlurmRecoverError(
+                    f"the kernel accepted the request for page {page:#x}, but still shows it in use."
+                )
             time.sleep(0.05)
     except OSError as error:
         raise SlurmRecoverError(f"for page {page:#x}, the kernel said: {error.strerror}.") from None

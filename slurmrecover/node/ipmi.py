@@ -43,7 +43,7 @@ async def _run(tool: Sequence[str], words: str, timeout: float) -> str:
     try:
         done = await subprocesses.run([*tool, *words.split()], timeout, os.environ | {"LC_ALL": "C"})
     except asyncio.TimeoutError:
-        raise SlurmRecoverError(f"ipmitool {words} did not end within {timeout:g} s") from None
+        raise SlurmRecoverError(f"ipmitool {words} did not finish within {timeout:g} s") from None
     except OSError as error:
         raise SlurmRecoverError(f"ipmitool cannot be run ({error.strerror}); install it") from None
     if done.status != 0:

@@ -68,7 +68,7 @@ class KernelLog:
                 while len(pieces) <= _READS_A_BATCH and (data := os.read(self.descriptor, 16384)):
                     pieces.append(data)
                 if len(pieces) == 1 and not self.has_backlog:
-                    raise EOFError("it has ended, which /dev/kmsg never does")
+                    raise EOFError("it reached end of file, which /dev/kmsg never does")
                 is_empty = len(pieces) == 1
             except BlockingIOError:
                 is_empty, self._empty_at = True, asked_at

@@ -21,7 +21,7 @@ def keep(path: str, kept: str, notice: bytes) -> None:
     if not _tail(path).endswith(notice):
         _append(path, notice)
     if os.path.lexists(kept):
-        raise FileExistsError(0, "a file of yours has that name", kept)
+        raise FileExistsError(0, "a file with that name already exists", kept)
     if os.path.getsize(path) <= _LARGEST_COPY:
         try:
             _copy(path, f"{kept}.partial")

@@ -25,7 +25,7 @@ async def attempt(
     try:
         done = await subprocesses.run(command, timeout, receipt=receipt, launch=launch)
     except asyncio.TimeoutError:
-        raise NoAnswerError(f"{name} did not end within {timeout:g} s") from None
+        raise NoAnswerError(f"{name} did not finish within {timeout:g} s") from None
     except OSError as error:
         raise ToolError(f"{name} cannot be run: {error.strerror}") from None
     if done.status in _NOT_RUN:
@@ -47,7 +47,7 @@ async def run(command: Sequence[str], timeout: float, receipt: Path | None = Non
 async def nvidia_smi(uuids: Sequence[str], *arguments: str, timeout: float, receipt: Path | None = None) -> str:
     # Without a valid -i, nvidia-smi would act on every GPU.
     if not uuids or not all(map(_UUID.fullmatch, uuids)):
-        raise GpuError("the driver gives no UUID for it")
+        raise GpuError("the driver reports no UUID for it")
     done = await attempt(["nvidia-smi", "-i", ",".join(uuids), *arguments], timeout, receipt)
     if done.status == 0:
         return done.output

@@ -14,7 +14,7 @@ from slurmrecover.system import http as web
 from slurmrecover.system import json_codec
 from slurmrecover.system.text import printable
 
-_STRANGER = "but not as a collector does; check the URL."
+_STRANGER = "but it is not a slurmrecover collector; check the URL."
 _Reply = TypeVar("_Reply")
 
 

@@ -204,4 +204,4 @@ def decode_reply(packet: bytes) -> Reply:
     try:
         return msgspec.json.decode(packet, type=Reply)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return Reply(problem="the keeper process has ended")
+        return Reply(problem="the keeper process has exited")

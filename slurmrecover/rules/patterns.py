@@ -60,15 +60,15 @@ def compile_template(template: str) -> Pattern:
     if any("{" in literal or "}" in literal for literal in pieces[::2]):
         raise ValueError("a brace is not closed; {word} matches a word that has braces")
     if _REGEX.search("\0".join(pieces[::2])):
-        raise ValueError("it is plain text and no regular expression; write {...} for anything")
+        raise ValueError("it is plain text, not a regular expression; write {...} to match any text")
     keywords = _keywords(pieces)
     if min(map(len, keywords)) < _SHORTEST_KEYWORD:
         raise ValueError(f"it needs at least {_SHORTEST_KEYWORD} characters of plain text in a row")
     if pieces[1::2].count("...") > _MAX_WILDCARDS:
-        raise ValueError(f"it may hold {{...}} at most {_MAX_WILDCARDS} times")
+        raise ValueError(f"it may contain {{...}} at most {_MAX_WILDCARDS} times")
     source = "".join(_placeholder(piece) if place % 2 else _literal(piece) for place, piece in enumerate(pieces))
     if any(source.count(f"(?P<{group}>") > 1 for group in ("pci", "part", "pid")):
-        raise ValueError("it may hold an address, a part and a pid once each")
+        raise ValueError("it may contain at most one placeholder each for an address, a part and a pid")
     return Pattern(source, keywords, compile_template(first) if then else None)
 
 
@@ -92,7 +92,7 @@ def _placeholder(name: str) -> str:
         return "(?:" + "|".join(map(_literal, name.split("|"))) + ")"
     if (source := _PLACEHOLDERS.get(name.removesuffix("?"))) is None:
         known = ", ".join(f"{{{each}}}" for each in ("...", "word", "number", "pci", "part", "pid", "end", "a|b"))
-        raise ValueError(f"{{{name}}} is no placeholder; there are {known}")
+        raise ValueError(f"{{{name}}} is not a placeholder; use one of {known}")
     return f"(?:{source}){'?' * name.endswith('?')}"
 
 

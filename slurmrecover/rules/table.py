@@ -18,7 +18,7 @@ from slurmrecover.core.model.readings import ADVICE, DRAIN_P2P
 from slurmrecover.rules.patterns import Pattern, compile_template
 from slurmrecover.system.text import printable
 
-IGNORED = Fault("", "", Diagnosis("a rule says that this is no fault"))
+IGNORED = Fault("", "", Diagnosis("a rule says to ignore this"))
 _FILES = ("messages.yaml", "checks.yaml", "xids.yaml")
 _NAME = re.compile(r"[\w.-]{1,40}")
 _RESETS = (Remedy.RESET_GPU, Remedy.RESET_WHEN_IDLE)
@@ -77,9 +77,9 @@ def _overlay(ours: Mapping[_Key, Rule], site: Mapping[_Key, Rule]) -> dict[_Key,
 def _coded(kind: str, code: int, rule: Rule, scope: Scope) -> Entry:
     where = f"rules.{kind}s.{code}"
     if rule.match or rule.kind:
-        raise ConfigError(f"{where!r}: the code finds its lines, so leave 'match' and 'kind' out.")
+        raise ConfigError(f"{where!r}: this rule is matched by its number, so remove 'match' and 'kind'.")
     if rule.action is Remedy.AWAIT_LINK or (kind == "sxid" and rule.action in _RESETS):
-        raise ConfigError(f"{where!r}: the action {rule.action.value} cannot cure it; use drain or reboot.")
+        raise ConfigError(f"{where!r}: the action {rule.action.value} cannot fix it; use drain or reboot.")
     return Entry(
         f"{kind}-{code}", rule, _diagnosis(rule, scope, f"an error of {'an NVSwitch' if kind == 'sxid' else 'the GPU'}")
     )
@@ -105,7 +105,9 @@ def _named(name: str, rule: Rule, ours: Rules) -> Entry:
     entry = Entry(name, rule, diagnosis, tuple(patterns))
     is_loose = any(pattern.source.startswith("(?:.*)") for pattern in patterns)
     if is_loose and (entry.diagnosis.needs_repair or entry.diagnosis.restart is not Restart.NONE):
-        raise ConfigError(f"{where!r}: a process's name could set it off; begin 'match' with the message's own start.")
+        raise ConfigError(
+            f"{where!r}: a process's name could trigger this rule; begin 'match' with the first words of the message."
+        )
     if rule.action is Remedy.AWAIT_LINK and name != "port-lost":
         raise ConfigError(f"{where!r}: only port-lost has a link to wait for; use the action drain.")
     if rule.action in _RESETS and entry.diagnosis.scope is not Scope.GPU and rule.kind != "gpu-driver":

@@ -14,11 +14,11 @@ _WHERE = {
 }
 _NODE = {
     Remedy.NONE: "stays in service",
-    Remedy.RESET_WHEN_IDLE: "stays in service, but for a reset of the GPU once no job holds it",
+    Remedy.RESET_WHEN_IDLE: "stays in service, and the GPU is reset once no job is using it",
     Remedy.RESTART_APP: "stays in service",
     Remedy.AWAIT_LINK: "is drained until its link is back",
     Remedy.RESET_GPU: "is drained, and returns once the GPU is reset and verified",
-    Remedy.REBOOT: "is drained until it is rebooted, by you or with actions.reboot by the daemon",
+    Remedy.REBOOT: "is drained until you reboot it, or the daemon does (actions.reboot)",
     Remedy.DRAIN: "is drained until you release it",
     Remedy.REPLACE: "is drained until the part is replaced",
 }
@@ -28,9 +28,10 @@ _CULPRITS = {
     Culprit.EITHER: "the application, the driver or the hardware",
 }
 _CONDITIONS = {
-    "if-fatal": "That holds if the line says Fatal. A Nonfatal one is only recorded. If an Xid 45 names it, the job "
+    "if-fatal": "That applies if the line says Fatal. A Nonfatal one is only recorded. If an Xid 45 names it, the job "
     "is restarted, and the GPU is reset only if its own Xid 154 asks for that.",
-    "across-users": "The GPU becomes suspect if different users meet this on it, and on no other GPU of the node.",
+    "across-users": "The GPU becomes suspect if jobs of different users get this error on it, and on no other "
+    "GPU of the node.",
 }
 _BY_CODE = {
     "xid-45": "Alone it means nothing: look for an earlier Xid.",

@@ -69,8 +69,8 @@ class Sandbox:
                 lay_out(self.folder, plan, find_programs(plan.slurm_release, plan.accounting))
         except OSError as error:
             raise SlurmRecoverError(
-                f"Cannot make a sandbox ({error.filename or self.folder}: {error.strerror}); "
-                "choose a local folder that you can write."
+                f"Cannot create a sandbox ({error.filename or self.folder}: {error.strerror}); choose a local "
+                "folder that you can write."
             ) from None
         with (self.folder / "log/init.out").open("wb") as log:
             command = [sys.executable, "-m", _INIT, str(self.folder)]
@@ -102,7 +102,7 @@ class Sandbox:
             try:
                 signal.pidfd_send_signal(handle, signal.SIGKILL)
                 if not select.select([handle], [], [], 30)[0]:
-                    raise SlurmRecoverError(f"Some process below {pid} does not end; look for a hung file system.")
+                    raise SlurmRecoverError(f"A child process of {pid} does not exit; check for a hung file system.")
             finally:
                 os.close(handle)
 
@@ -156,13 +156,13 @@ class Sandbox:
         self._check_gpu(gpu)
         if any(message.startswith("NVRM:" if self.plan.amd else "amdgpu") for message in messages):
             fix = "without" if self.plan.amd else "with"
-            raise SlurmRecoverError(f"That fault is for the other maker's GPUs; start the sandbox {fix} --amd.")
+            raise SlurmRecoverError(f"That fault is for the other vendor's GPUs; start the sandbox {fix} --amd.")
         return self._ask("inject", node, Fault(gpu, messages, linger, logged, announced, cure, hangs), reply=float)
 
     def afflict(self, node: str, gpu: int, ailment: str) -> None:
         self._check_gpu(gpu)
         if self.plan.amd and ailment not in ("narrow-pcie", "lost-rail", "mended"):
-            raise SlurmRecoverError("Only NVML shows that; start the sandbox without --amd.")
+            raise SlurmRecoverError("Only NVML reports that fault; start the sandbox without --amd.")
         if ailment in ("stuck-fabric", "corrupt-inforom"):
             self._require_server()
         self._tell("afflict", node, gpu, ailment)
@@ -231,7 +231,7 @@ class Sandbox:
 
     def _require_server(self) -> None:
         if not self.plan.server:
-            raise SlurmRecoverError("Only a whole server shows that; start the sandbox with --server hgx-h100.")
+            raise SlurmRecoverError("That fault needs a simulated server; start the sandbox with --server hgx-h100.")
 
     def _not_running(self) -> SlurmRecoverError:
         return SlurmRecoverError(
@@ -253,11 +253,13 @@ class Sandbox:
                 f"A sandbox is already running there; stop it with: slurmrecover sandbox down {self.folder}"
             )
         if self.folder.is_relative_to("/run"):
-            raise SlurmRecoverError("A sandbox has a /run of its own, so choose a folder outside /run.")
+            raise SlurmRecoverError("A sandbox has its own /run, so choose a folder outside /run.")
         self.folder.mkdir(parents=True, exist_ok=True)
         found = [name for name in (*_OUR_FOLDERS, *_OUR_FILES) if os.path.lexists(self.folder / name)]
         if found and PLAN_FILE not in found:
-            raise SlurmRecoverError(f"{self.folder / found[0]} is in the sandbox's way; choose an empty folder.")
+            raise SlurmRecoverError(
+                f"{self.folder / found[0]} already exists, and the sandbox needs that name; choose an empty folder."
+            )
         for name in found:
             (shutil.rmtree if name in _OUR_FOLDERS else os.unlink)(self.folder / name)
 

@@ -72,7 +72,7 @@ class _Demo:
 
         # Our job is the first, so it holds the first GPU of the first node.
         faulted_at = self.sandbox.fault("n1", 0, FAULTS["contained-ecc"])
-        self._show(faulted_at, "GPU", "The memory of GPU 0 on n1 fails. The training process dies on the spot.")
+        self._show(faulted_at, "GPU", "The memory of GPU 0 on n1 fails. The training process dies at once.")
         self._follow(lambda: "resumed after" in self._output("faulted"))
         resumed_after = time.time() - faulted_at
         reference = self._submit("undisturbed")
@@ -80,11 +80,11 @@ class _Demo:
 
         self.heading(f"What the job's owner sees: slurmrecover explain {job}")
         self._console.print(self.sandbox.output("slurmrecover", "explain", job, node="n3"))
-        self.heading("Compared with the same job, undisturbed")
+        self.heading("Compared with the same job, run without a fault")
         self._verify(job)
         self._console.print(
-            f"The final weights are bit-identical. Training went on {resumed_after:.1f} s after the fault, "
-            "and n1 is repaired and back in service.",
+            f"The final weights are bit-identical. Training resumed {resumed_after:.1f} s after the fault, and n1 "
+            "is repaired and back in service.",
             style="bold green",
         )
 
@@ -137,7 +137,7 @@ class _Demo:
             if finished:
                 return
             if time.monotonic() > deadline:
-                raise SlurmRecoverError("The job did not get on; its output is in train.log.")
+                raise SlurmRecoverError("The job made no progress; its output is in train.log.")
             time.sleep(0.05)
 
     def _show(self, moment: float, who: str, text: str) -> None:
@@ -155,7 +155,7 @@ class _Demo:
             raise SlurmRecoverError("The node did not return to service.")
         faulted, undisturbed = (_weights(self._folder / name / "weights.npz") for name in ("faulted", "undisturbed"))
         if not faulted or faulted != undisturbed:
-            raise SlurmRecoverError("The recovered job's weights differ from the undisturbed run's.")
+            raise SlurmRecoverError("The recovered job's weights differ from those of the run without a fault.")
 
 
 def _weights(path: Path) -> dict[str, bytes]:

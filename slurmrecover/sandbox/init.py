@@ -65,7 +65,9 @@ class Cluster:
                 await asyncio.sleep(_SWEEP_SECONDS)
                 # Before Linux 6.14, nothing else limits root: RLIMIT_NPROC does not apply to it.
                 if sum(map(str.isdigit, os.listdir("/proc"))) > self._max_processes:
-                    raise SlurmRecoverError(f"The sandbox has ended, as it had over {self._max_processes} processes.")
+                    raise SlurmRecoverError(
+                        f"The sandbox was stopped, because it had over {self._max_processes} processes."
+                    )
                 if self._children.has_orphans():
                     for name in self._nodes:
                         processes.kill(processes.leftovers(name))

@@ -110,13 +110,13 @@ def mount_proc() -> None:
 def _refusal(uid: int, error: OSError) -> str:
     if uid == 0:
         return (
-            f"The sandbox needs Linux namespaces, which root may not make here ({error.strerror}); "
-            "in a container, start it with --privileged."
+            f"The sandbox needs Linux namespaces, which root may not create here ({error.strerror}); in a "
+            "container, start it with --privileged."
         )
     return (
-        f"The sandbox needs user namespaces, which are switched off here ({error.strerror}); run it as root, "
-        "or have an admin set the sysctls user.max_user_namespaces above 0, kernel.unprivileged_userns_clone "
-        "to 1 and, on Ubuntu, kernel.apparmor_restrict_unprivileged_userns to 0."
+        f"The sandbox needs user namespaces, which are disabled here ({error.strerror}); run it as root, or have "
+        "an admin set the sysctls user.max_user_namespaces above 0, kernel.unprivileged_userns_clone to 1 and, "
+        "on Ubuntu, kernel.apparmor_restrict_unprivileged_userns to 0."
     )
 
 

@@ -174,7 +174,12 @@ class SlurmCommands:
         It is held, and so never runs. If we die before the cancel, its deadline ends it.
         """
         values = {"partition": job.partition, "time": 1, "deadline": "now+5minutes", "mail-user": allocation.mail_user}
-        options = ("--parsable", "--hold", "--mail-type=END", f"--job-name={text[:_MAX_NAME]} (This notice is no job.)")
+        options = (
+            "--parsable",
+            "--hold",
+            "--mail-type=END",
+            f"--job-name={text[:_MAX_NAME]} (This is a notice, not a real job.)",
+        )
         done = await self._submit(allocation.demands, values, options, None if job.gid is None else (job.uid, job.gid))
         await self._run("scancel", done.output.partition(";")[0].strip())
 

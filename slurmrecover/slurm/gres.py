@@ -92,7 +92,7 @@ def gres_order(
         found = [device for device in devices_of(gpus, minors) if not places or device in places]
         if release < _MIG_SORTED_FROM and any(cap is not None for _, cap in found):
             raise SlurmRecoverError(
-                "Before 23.02.7, Slurm's AutoDetect numbers MIG instances in an order that cannot be worked out; "
+                "Before 23.02.7, Slurm's AutoDetect numbers MIG instances in an order that cannot be determined; "
                 f"upgrade Slurm, or switch AutoDetect off and list them with MultipleFiles= in {gres_conf}."
             )
         return sorted(found, key=lambda each: () if each[1] is None else each)  # instances have no Links

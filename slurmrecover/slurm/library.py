@@ -54,7 +54,7 @@ class SlurmLibrary(SlurmCommands):
         except asyncio.TimeoutError:
             raise SlurmUnavailableError(f"Slurm did not answer pyslurm within {self.programs.timeout:g} s.") from None
         except (OSError, msgspec.DecodeError):
-            raise SlurmUnavailableError("The process that runs pyslurm has ended.") from None
+            raise SlurmUnavailableError("The pyslurm helper process has exited.") from None
         if refusal and not (tolerate and re.search(tolerate, refusal)):
             raise error_for("pyslurm", refusal)
         return _REFUSED if refusal else value

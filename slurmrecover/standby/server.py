@@ -148,7 +148,7 @@ class _Server:
         if differing := [name for name, value in self._surroundings.items() if task["surroundings"][name] != value]:
             return f"a task's {differing[0]} differs from its standby's"
         if self._library_files.intersection(task["files"]):
-            return "a task has inherited many open files"
+            return "a task has inherited too many open files"
         if name := self._imports.changed_variable(process.without_hook(task["environment"])):
             return f"a task's {name} differs from its standby's"
         return f"{file} has changed" if not self._is_used and (file := self._imports.changed_file()) else ""

@@ -116,7 +116,7 @@ class _Standby:
             probe = [self._program["python"], "-c", "raise SystemExit(1)"]
             subprocess.run(probe, env=self._environment | {process.ROLE.encode(): b"probe"}, check=True)
             if not any(self._attempt() for _ in range(_MAX_ATTEMPTS)):
-                self._tell(cold=f"no standby has come of {_MAX_ATTEMPTS} attempts")
+                self._tell(cold=f"the standby failed to start in {_MAX_ATTEMPTS} attempts")
         except (OSError, subprocess.CalledProcessError) as error:
             self._tell(cold=f"the standby does not start: {error}")
 
@@ -145,7 +145,7 @@ class _Standby:
                 for news in map(json.loads, stream):
                     self._hear(news, ours)
         if (stack := news.get("importing")) and standby.returncode != -signal.SIGKILL:
-            late, cause = sorted({*self._program["late"], *stack}), f"{stack[-1]} ends the process on import"
+            late, cause = sorted({*self._program["late"], *stack}), f"{stack[-1]} exits the process on import"
             self._hear(news := {"late": late, "causes": [cause]}, ours)
         elif standby.returncode and "cold" not in news and not self._dismissed.is_set():
             how = f"signal {-standby.returncode}" if standby.returncode < 0 else f"status {standby.returncode}"

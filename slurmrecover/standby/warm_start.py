@@ -30,7 +30,7 @@ def become(task: dict[str, Any], title: bytes) -> None:
     die_with_parent()
     os.sched_setaffinity(0, task["cpus"])
     if os.sched_getaffinity(0) != task["cpus"]:
-        raise OSError("Slurm has given its step other CPUs")
+        raise OSError("Slurm has given its job step different CPUs")
     if task["leads_session"]:
         os.setsid()
     process.change_environment(process.changes(dict(os.environ), task["environment"]))
@@ -77,16 +77,21 @@ class WarmStart:
             return None
         package, needed = self._hidden[name], modules.reachable({name}, self._imports.uses) & self._hidden.keys()
         differing, moved = self._differing(package), [each for each in sorted(needed) if self._has_moved(each)]
-        changes = [f"gives {each} another value than rank 0 did in the first launch" for each in sorted(differing)]
-        changes += [f"finds another {each} now" for each in moved]
-        changes += ["binds itself to another number of CPUs"] * (len(os.sched_getaffinity(0)) != package.cpus)
+        changes = [
+            f"sets {each} to a different value than rank 0 did in the first launch" for each in sorted(differing)
+        ]
+        changes += [f"now imports {each} from a different path" for each in moved]
+        changes += ["binds itself to a different number of CPUs"] * (len(os.sched_getaffinity(0)) != package.cpus)
         if changes and self._may_start_again():
             self._start_again(f"the script {changes[0]}")
         if name in moved or (differing & self._imports.reads[name] and not package.is_native):
             del self._hidden[name]  # nothing that the script has got uses it, so it can be imported anew
             return None
         if changes and any(self._hidden[each].is_native for each in needed):
-            _say(f"WARNING: the script {changes[0]}, but {name} was imported ahead; pass --no-standby if that matters")
+            _say(
+                f"WARNING: the script {changes[0]}, but {name} was preloaded by the standby; pass --no-standby if "
+                "that matters"
+            )
         return ModuleSpec(name, self)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
@@ -125,7 +130,7 @@ class WarmStart:
         return not has_met and os.getpid() == self._pid and time.monotonic() < self._deadline
 
     def _start_again(self, why: str) -> None:
-        _say(f"this task starts again, cold: {why}")
+        _say(f"restarting this task without the standby (cold): {why}")
         os.chdir(self._folder)
         os.execve(sys.executable, sys.orig_argv, process.without_hook(self._task["environment"]))
 
@@ -139,6 +144,6 @@ def _show_environment() -> None:
     wanted, shown = {b"%s=%s" % each for each in os.environb.items()}, process.read("/proc/self/environ").split(b"\0")
     padding = next(each for each in shown if each.startswith(PADDING.encode()))
     if len(new := b"\0".join(wanted.difference(shown))) > len(padding):
-        raise OSError("its environment is much larger")
+        raise OSError("its environment is much larger than the standby's")
     parts = ((each if each in wanted else new if each is padding else b"").ljust(len(each), b"\0") for each in shown)
     process.overwrite(process.ENVIRONMENT, b"\0".join(parts))

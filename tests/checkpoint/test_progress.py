@@ -58,9 +58,9 @@ def hang(folder, how, culprit):
     ("how", "culprit", "words"),
     [
         ("stopped", 0, r"rank 0 on \S+ is stopped by a signal in step 40"),
-        ("deadlocked", 2, r"rank 2 on \S+ is short of the collective .* in get_stuck"),
+        ("deadlocked", 2, r"rank 2 on \S+ is missing from the collective .* in get_stuck"),
         ("with the GIL", 1, r"rank 1 on \S+ is .* in get_stuck"),
-        ("dead", 1, r"rank 1 gave no answer in step 40"),
+        ("dead", 1, r"rank 1 did not respond in step 40"),
     ],
 )
 def test_the_rank_that_stopped_first_is_named_once_and_the_job_is_left_alone(tmp_path, how, culprit, words):

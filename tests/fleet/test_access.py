@@ -124,7 +124,7 @@ def test_by_munge_root_reports_a_user_reads_their_own_jobs_and_a_credential_serv
     [
         ("--address=192.0.2.1", "give --credentials or --munge"),
         ("--address=192.0.2.1 --munge", "in the clear; give --tls-name"),
-        ("--tls-name=a/b", "is no host's name"),
+        ("--tls-name=a/b", "is not a host name"),
         ("--tls-key=key.pem", "Give either --tls-name, or --tls-cert"),
     ],
 )

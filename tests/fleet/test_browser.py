@@ -79,7 +79,9 @@ def test_now_shows_all_nodes_after_a_search_or_a_filter(browser, collector):
     assert shown(browser, "#table-out .node") == ["new"]
 
     browser.get(f"{collector.url}/?node=n0&model=H100")
-    assert "A filter is on" in shown(browser, "#filtered")[0] and "fit the filter" in shown(browser, "#table-out")[0]
+    assert (
+        "A filter is on" in shown(browser, "#filtered")[0] and "matches the filter" in shown(browser, "#table-out")[0]
+    )
     follow(browser, "nav a")
     assert figure(browser, "out") == "1" and not shown(browser, "#filtered")
 

@@ -72,9 +72,9 @@ def test_a_csv_reads_the_same_however_a_spreadsheet_saved_it(content, tmp_path):
 @pytest.mark.parametrize(
     ("rows", "words"),
     [
-        ("a,03/04/2025", "line 3: '03/04/2025' can be read two ways; give --dates"),
+        ("a,03/04/2025", "line 3: '03/04/2025' is ambiguous; give --dates"),
         ("a,13/04/2025\nb,04/13/2025", "write them all one way"),
-        ("a,March 4", "line 3: cannot read 'March 4', as it lacks the year"),
+        ("a,March 4", "line 3: cannot read 'March 4', because it lacks the year"),
         ("a,2025-03-04 10:00 XYZ", "time zone is unknown"),
         (",2025-03-04", "line 3 has no node"),
         ("a,Mar 4, 2025", "more cells than headings"),
@@ -150,9 +150,9 @@ def test_a_corrected_import_replaces_the_first_and_can_be_undone(
     assert "It replaces import 1" in load(content, option, name=name)
     assert state() == expected
     assert [each["import"] for each in json.loads(fleet("imports", "--json"))["imports"]] == [2]
-    assert "Import 1 is in force again" in fleet("undo-import")
+    assert "Import 1 is active again" in fleet("undo-import")
     assert state() == ("H100", "a", HOURS, 2 * HOUR)
-    assert "No import 2 is in force" in fleet("undo-import", "2")
+    assert "No import 2 is active" in fleet("undo-import", "2")
     fleet("undo-import", "1")
     assert rates(database) == whole(database, "/nodes")[1]["nodes"] == []
 
@@ -163,9 +163,9 @@ def test_a_later_export_by_the_same_name_is_added_unless_told_otherwise(load, fl
 
     said = load("node,start,xid\ngpu2,2025-03-21 09:30,48\ngpu3,2025-04-02 10:00,48\n")
 
-    assert "give --replace 1" in said and "1 of them were known already" in said
+    assert "give --replace 1" in said and "1 of them were already known" in said
     assert whole(database, "/trends")[0]["faults"] == 3 and "2025-04-02" in fleet("imports")
-    assert "No import 7 is in force" in load(PLAIN, "--replace=7")
+    assert "No import 7 is active" in load(PLAIN, "--replace=7")
     load(PLAIN.replace("03-", "01-"), "--add")
     assert whole(database, "/trends")[0]["faults"] == 5
     load(PLAIN, "--replace=1", "--replace=2", "--replace=3")
@@ -180,7 +180,7 @@ def test_rows_of_one_day_are_two_faults_and_headings_and_nodes_are_found_by_any_
         "n1.east,2025-03-04,,,\nn1.west,2025-03-04,,,\n10.0.0.1,2025-03-04,,,\n10.0.0.2,2025-03-04,,,\n"
     )
 
-    assert "these columns are not used: 'Ticket'" in said and "1 were left out, since they stand twice" in said
+    assert "these columns are not used: 'Ticket'" in said and "1 were skipped: they are duplicates" in said
     nodes = {each["node"]: each["faults"] for each in whole(database, "/nodes")[1]["nodes"]}
     assert nodes == {"gpu017": 4, "n1.east": 1, "n1.west": 1, "10.0.0.1": 1, "10.0.0.2": 1}
     found = whole(database, "/nodes/{name:path}", "gpu017")[1]["faults"]
@@ -199,7 +199,7 @@ def test_an_imported_fault_gives_way_to_the_daemon_that_tells_of_it_later(load, 
 def test_a_fault_that_a_daemon_has_told_of_is_not_imported_too(load, database):
     store(database, report("gpu2", [fault(1, utc(2025, 3, 21, 9, 29, 59))]), now=time.time())
 
-    assert "1 were left out" in load(PLAIN)
+    assert "1 were skipped" in load(PLAIN)
     assert whole(database, "/trends")[0]["faults"] == 2
 
 

@@ -31,7 +31,7 @@ def test_a_node_that_is_down_or_that_nhc_drained_is_out_of_service(database):
             return " ".join(now_page.notices(Selection(connection, {}, now)))
 
     store(database, *(report(f"n{each}") for each in range(1, 7)))
-    assert "Slurm is not heard" in notices(NOW)
+    assert "no data from Slurm" in notices(NOW)
     down = OutNode("n7", "down", "slurm", "Slurm", "Not responding", NOW - HOUR, "look at it", True)
     drained = OutNode("n2", "drained", "nhc", "NHC", "NHC: /scratch is full", NOW - 60, "NHC returns it", False)
     repaired = OutNode("n3", "drained", "repair", "slurmrecover", "Xid 48", NOW - 60, "it returns", False)
@@ -48,7 +48,7 @@ def test_a_node_that_is_down_or_that_nhc_drained_is_out_of_service(database):
     assert page(database, "/nodes/{name:path}", "n7") == ({}, {})
     assert cells(page(database, "/", zone="hall-1")[1]["out"], "node") == [("n2",)]
     tasks.note_problem(database, tasks.SLURM, "It is away.")
-    assert "last heard" in notices(NOW + 60) and "Slurm is not heard" in notices(NOW + HOUR)
+    assert "last responded" in notices(NOW + 60) and "no data from Slurm" in notices(NOW + HOUR)
     assert page(database, "/", now=NOW + HOUR)[0]["out"] == 0
 
 

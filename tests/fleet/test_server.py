@@ -84,11 +84,11 @@ def test_names_stay_text_in_pages_csv_and_the_terminal(collector, run_cli):
 @pytest.mark.parametrize(
     ("path", "status", "words"),
     [
-        ("/trends?range=week", 400, "range is one of 24h"),
+        ("/trends?range=week", 400, "range must be one of 24h"),
         ("/nodes?rows=-1", 400, "whole number"),
         ("/nodes?node=%00", 400, "control characters"),
         ("/nodes/nobody", 404, "No node is named"),
-        ("/jobs/9999999999", 404, "No node has told"),
+        ("/jobs/9999999999", 404, "No node has reported job"),
         ("/api/v1/jobs/x", 400, "not a job id"),
         ("/heat?csv=x", 404, "tables are groups"),
     ],

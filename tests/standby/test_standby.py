@@ -96,7 +96,7 @@ def test_short_memory_and_a_dead_standby_mean_a_cold_start(ready):
     assert "died, with signal 9" in ready.supervisor.stdout.readline()
     assert ready.run(*PROGRAM).output.split()[1] == "cold"
 
-    assert ready.stand_by({"SLURM_MEM_PER_NODE": "100"}).startswith("memory is short")
+    assert ready.stand_by({"SLURM_MEM_PER_NODE": "100"}).startswith("not enough memory")
 
 
 def test_a_script_that_sets_something_new_before_an_import_starts_again_cold(node):
@@ -106,7 +106,10 @@ def test_a_script_that_sets_something_new_before_an_import_starts_again_cold(nod
 
     ended = node.run(*PROGRAM, rank=1)
 
-    assert ended.output.split()[1:] == ["cold", "1", "one"] and "cold: the script gives X another value" in ended.errors
+    assert (
+        ended.output.split()[1:] == ["cold", "1", "one"]
+        and "(cold): the script sets X to a different value" in ended.errors
+    )
 
 
 def test_a_waiting_standby_sleeps_is_no_rank_and_each_rank_is_found_once(node, monkeypatch):

@@ -42,15 +42,18 @@ ROOT = Path(__file__).parents[2]
         ("repair:\n  check: /bin/a && /bin/b", "'&&' would be a plain argument"),
         ("repair:\n  check: /bin/a 2>/dev/null", "'2>/dev/null' would be a plain argument"),
         ("repair:\n  check: /bin/a -n $HOSTNAME", "'$HOSTNAME' would be a plain argument"),
-        ("repair:\n  check: /bin/dcgmi diag -i {gpu}", "line 2: 'repair.check': {gpu} is no placeholder"),
-        ("repair:\n  check: /bin/sh -c 'a {{ gpus }}'", "{{ gpus }} is no placeholder"),
+        ("repair:\n  check: /bin/dcgmi diag -i {gpu}", "line 2: 'repair.check': {gpu} is not a placeholder"),
+        ("repair:\n  check: /bin/sh -c 'a {{ gpus }}'", "{{ gpus }} is not a placeholder"),
         ('actions:\n  partitions: ["pilot,debug"]', "is not one partition; write [pilot, debug]"),
         ("actions:\n  partitions: [gpu*]", "is not one partition; write [gpu]"),
-        ('network:\n  ports: ["mlx5_0:1"]', "'mlx5_0:1' fits no port; write each as sysfs names it, as in [mlx5_0/1]"),
-        ("mode: " + "[" * 9000, "nested over 16 deep"),
+        (
+            'network:\n  ports: ["mlx5_0:1"]',
+            "'mlx5_0:1' matches no port; write each as sysfs names it, as in [mlx5_0/1]",
+        ),
+        ("mode: " + "[" * 9000, "nested more than 16 levels deep"),
         ("mode: &a [*a]", "over 10,000 values"),
         ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "over 10,000 values"),
-        ("".join(f"key{n}: 1\n" for n in range(4000)), "There are more mistakes"),
+        ("".join(f"key{n}: 1\n" for n in range(4000)), "There are more errors"),
         ("mode: " + "x" * 100_000, "is not one of observe"),
         ("mode: !!python/object/apply:os.system [id]", "line 1: 'mode'"),
     ],
@@ -87,7 +90,7 @@ def test_a_collector_that_no_report_would_reach_is_refused(tmp_path):
 
 
 def test_a_file_without_an_end_is_refused():
-    with pytest.raises(ConfigError, match="has over 256 KiB"):
+    with pytest.raises(ConfigError, match="is larger than 256 KiB"):
         loader.load(Path("/dev/zero"))
 
 
@@ -118,13 +121,13 @@ def test_a_secret_that_users_can_read_is_refused(text, fix):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["status", "--", "-oProxyCommand=id"], "is no list of nodes"),
-        (["status", "n1;id"], "is no list of nodes"),
-        (["release", "n[1-"], "is no list of nodes"),
-        (["release", ""], "is no list of nodes"),
+        (["status", "--", "-oProxyCommand=id"], "is not a list of nodes"),
+        (["status", "n1;id"], "is not a list of nodes"),
+        (["release", "n[1-"], "is not a list of nodes"),
+        (["release", ""], "is not a list of nodes"),
         (["report", "n[9-1]"], "runs backwards"),
         (["events", "r[1-9999]n[1-9999]"], "more than 65,536 nodes"),
-        (["events", "--since", "noon"], "is no time"),
+        (["events", "--since", "noon"], "is not a time"),
         (["events", "--job", "train"], "has no job"),
         (["evacuate", "n1", "--reason", " "], "1 to 200 characters"),
         (["fault", "0", "--action", "drain"], "--reason or a COMMAND"),

@@ -63,7 +63,7 @@ def test_without_a_prolog_the_start_up_is_that_of_the_process():
 
 
 def test_a_job_that_counts_no_steps_is_told_where_its_time_ends():
-    assert "7.00 s, until it was back with Slurm" in told(REQUEUE) and "Redone" not in told(REQUEUE)
+    assert "7.00 s, until it was back in the queue" in told(REQUEUE) and "Redone" not in told(REQUEUE)
     assert "cancelled before" in told(replace(REQUEUE, outcome=""), "CANCELLED")
 
 

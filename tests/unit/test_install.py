@@ -96,7 +96,7 @@ def test_a_link_in_an_image_does_not_lead_the_install_out_of_it(run_cli, tmp_pat
 
     done = run_cli("install", "--root", tmp_path / "image")
 
-    assert "leads out of" in done.stderr and tree(tmp_path).keys() == {"image", "image/usr", "outside"}
+    assert "points outside" in done.stderr and tree(tmp_path).keys() == {"image", "image/usr", "outside"}
 
 
 @pytest.mark.parametrize("home", ["/opt/slurmrecover", "/usr/lib/slurmrecover", sys.prefix, None])

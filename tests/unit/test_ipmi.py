@@ -127,7 +127,7 @@ def test_a_failing_fan_and_supply_show_but_old_events_do_not(bmc):
 @pytest.mark.parametrize(
     ("script", "problem"),
     [
-        ("trap '' TERM; exec sleep 100", "did not end within 0.5 s"),
+        ("trap '' TERM; exec sleep 100", "did not finish within 0.5 s"),
         ("echo 'Could not open device' >&2; exit 1", "Could not open device"),
         ("head -c 100000 /dev/zero | tr '\\0' '\\377'", "no sensor"),
         (None, "cannot be run"),

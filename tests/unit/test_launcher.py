@@ -94,7 +94,7 @@ def test_a_spare_comes_from_the_same_block_and_in_a_job_of_segments_only_from_th
         ("-w n1 train", {}, "give --nodelist to sbatch"),
         ("-N4 train", {}, "need 5 nodes, but the job has 4"),
         ("one : other", {}, "heterogeneous"),
-        ("-N 2-3 train", {}, "no count above 0"),
+        ("-N 2-3 train", {}, "not a positive number"),
         ("-m cyclic train", {}, "leave out --distribution"),
         ("--multi-prog file", {}, "cannot restart in place"),
         ("-c 4", {}, "no program"),

@@ -103,7 +103,9 @@ def test_a_file_of_the_owners_is_never_replaced_and_the_other_stream_is_still_ke
     errors.write_text("oops\n")
     Path(f"{log}.run1").write_text("mine")
 
-    assert output.main("keep", "1", NOTICE, str(log), str(errors)) == f"{log}.run1: a file of yours has that name"
+    assert (
+        output.main("keep", "1", NOTICE, str(log), str(errors)) == f"{log}.run1: a file with that name already exists"
+    )
     log.write_text("")
     do("settle", log)
 

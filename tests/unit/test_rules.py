@@ -193,15 +193,15 @@ rules:
         ("xids: {13: {}, 13: {}}", "'rules.xids.13' is given twice"),
         ("xids: [13]", "must hold lines of"),
         ("xids: {13: none}", "must hold lines of"),
-        ("xids: {13: {match: abcdef}}", "leave 'match' and 'kind' out"),
+        ("xids: {13: {match: abcdef}}", "remove 'match' and 'kind'"),
         ("named: {hard-lokup: {action: none}}", "did you mean 'hard-lockup'?"),
         ("named: {mine: {match: some text}}", "needs a 'kind'"),
         ("named: {mine: {kind: x, explanation: y, match: 'some {thing}'}}", "at least 5 characters"),
-        ("named: {mine: {kind: x, explanation: y, match: 'some text {thing}'}}", "{thing} is no placeholder"),
-        ("named: {mine: {kind: x, explanation: y, match: 'some text {pci}{pci}'}}", "once each"),
+        ("named: {mine: {kind: x, explanation: y, match: 'some text {thing}'}}", "{thing} is not a placeholder"),
+        ("named: {mine: {kind: x, explanation: y, match: 'some text {pci}{pci}'}}", "at most one placeholder each"),
         ("named: {mine: {kind: x, explanation: y, match: some text, action: reset-gpu}}", "needs 'scope: gpu'"),
         ("named: {mine: {kind: x, explanation: y, match: 'some text {word'}}", "brace is not closed"),
-        ("named: {mine: {kind: x, explanation: y, match: 'some text.*'}}", "no regular expression"),
+        ("named: {mine: {kind: x, explanation: y, match: 'some text.*'}}", "not a regular expression"),
         ("named: {mine: {kind: x, explanation: y, match: '{...}some text', action: drain}}", "a process's name"),
         ("named: {nvme-dead: {action: await-link}}", "only port-lost"),
     ],
@@ -216,5 +216,5 @@ def test_xid_explains_a_code(run_cli, tmp_path):
 
     assert re.search(r"(?s)^Xid 94: a memory error.*hardware.*restart-app.*RST: Yes", run_cli("xid", 94).stdout)
     assert "never acts on it" in run_cli("xid", 999).stdout
-    assert "its line decides" in run_cli("xid", 20034).stdout
+    assert "depends on its log line" in run_cli("xid", 20034).stdout
     assert json.loads(run_cli("xid", 94, "--json", "--config", tmp_path / "config.yaml").stdout)["action"] == "reboot"

@@ -285,7 +285,7 @@ def test_broken_json_is_read_with_a_warning_and_blames_no_host(indent):
 def test_json_that_is_too_big_is_not_passed_over_in_silence():
     ran = scan(json.dumps(["x" * (files.MAX_DOCUMENT + 10**6), LOST, "x" * 10**6]) + f"\n{LOST}\n", "--json")
 
-    assert json.loads(ran.stdout)["line"] == 2 and "line 1 was cut" in ran.stderr and "over 32 MB" in ran.stderr
+    assert json.loads(ran.stdout)["line"] == 2 and "line 1 was truncated" in ran.stderr and "over 32 MB" in ran.stderr
 
 
 def test_netconsoles_fragments_are_joined_wherever_they_are_cut():
@@ -302,7 +302,7 @@ def test_netconsoles_fragments_are_joined_wherever_they_are_cut():
 def test_a_code_that_a_lost_fragment_may_go_on_with_is_left_out():
     ran = scan(f"4,8,5000000,-,ncfrag=0/{len(LOST)};{LOST.partition('9')[0]}\n", "--json")
 
-    assert ran.stdout == "" and "line 1 was left out" in ran.stderr
+    assert ran.stdout == "" and "line 1 was skipped" in ran.stderr
 
 
 @pytest.mark.parametrize(
@@ -434,7 +434,7 @@ def test_no_name_of_a_real_length_is_a_fault_that_acts(message, start, rest):
 def test_another_programs_line_is_left_out_with_a_warning(log):
     ran = scan(log, "--json")
 
-    assert ran.stdout == "" and "an Xid is quoted there" in ran.stderr
+    assert ran.stdout == "" and "an Xid is only quoted there" in ran.stderr
 
 
 @pytest.mark.parametrize(
@@ -448,7 +448,7 @@ def test_another_programs_line_is_left_out_with_a_warning(log):
 )
 def test_what_a_program_wrote_into_the_kernels_log_is_shown_and_not_acted_on(log):
     assert [(each["from_user_space"], each["action"], each["would"]) for each in faults(log)] == [(True, "none", [])]
-    assert "A program wrote 1 fault" in scan(log).stdout
+    assert "A user-space program wrote 1 fault" in scan(log).stdout
 
 
 def test_a_file_name_with_a_newline_forges_no_lost_gpu():
@@ -568,7 +568,7 @@ def test_a_long_line_is_cut_with_a_warning_and_the_next_is_read(length):
     ran = scan(f"kernel: fine\n{LOST.ljust(length, 'x')}\n{LOST.ljust(8192, 'x')}\n", "--json")
 
     assert [json.loads(line)["line"] for line in ran.stdout.splitlines()] == [2, 3]
-    assert "line 2 was cut after 8192 bytes" in ran.stderr
+    assert "line 2 was truncated to 8192 bytes" in ran.stderr
 
 
 @pytest.mark.parametrize(
@@ -597,8 +597,8 @@ def test_a_healthy_log_says_so(stamp):
     ("content", "words"),
     [
         (None, "No such file"),
-        (gzip.compress((LOG * 3).encode())[:-30], "damaged or cut short"),
-        (b"BZh\0", "damaged or cut short"),
+        (gzip.compress((LOG * 3).encode())[:-30], "damaged or truncated"),
+        (b"BZh\0", "damaged or truncated"),
         (gzip.compress(tarfile.TarInfo("messages").tobuf()), "is a tar archive"),
         (b"LPKSHHRH\0\0", "journalctl --file"),
         (b"\x28\xb5\x2f\xfd\0", "zstdcat"),
@@ -639,7 +639,7 @@ def test_incidents_by_host_and_gpu_with_what_would_have_been_done():
     [
         (
             "mode: act",
-            "Would have drained the node, restarted the jobs on this GPU, reset the GPU, returned",
+            "Would have drained the node, restarted the jobs on this GPU, reset the GPU, resumed",
             ["drain", "requeue"],
         ),
         ("mode: observe", "Would not have drained the node, as the mode is observe", []),

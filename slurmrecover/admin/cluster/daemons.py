@@ -20,7 +20,7 @@ _PROGRAM = """sh -c 'PATH=$PATH:/opt/slurmrecover/bin; exec slurmrecover "$0"'""
 _LOGIN_SECONDS = 60.0
 _MAX_REPLY = 1 << 26
 _ADVICE = {
-    "denied|key verification": "It must log in without a password; ssh.command in the config can set a key or a user.",
+    "denied|key verification": "ssh must log in without a password; set a key or user with ssh.command in the config.",
     "resolve hostname": "Check the name against sinfo.",
     "connect to host": "Is the node up?",
     "not found": "Install slurmrecover there, or give its path as ssh.program in the config.",
@@ -60,10 +60,10 @@ class _Remote(Daemon):
                 return line
             status, said = await asyncio.wait_for(asyncio.gather(self._ssh.wait(), self._complaints), timeout)
         except asyncio.TimeoutError:
-            raise SlurmRecoverError(f"No answer has come over ssh within {timeout:g} s.") from None
+            raise SlurmRecoverError(f"No answer over ssh within {timeout:g} s.") from None
         last = printable(said.decode(errors="replace").strip().rpartition("\n")[2], 300).rstrip(".")
         fix = next((advice for sign, advice in _ADVICE.items() if re.search(sign, last)), "")
-        raise SlurmRecoverError(f"ssh has failed ({last or f'status {status}'}). {fix}".strip())
+        raise SlurmRecoverError(f"ssh failed ({last or f'status {status}'}). {fix}".strip())
 
 
 _Stream = TypeVar("_Stream")

@@ -66,7 +66,7 @@ class Evacuation:
         try:
             drained, others = await self._take_out(await known_groups(self.slurm, self.nodes))
         except SlurmError as error:
-            raise SlurmError(f"{error} An evacuation needs root or a Slurm admin, and the controller.") from None
+            raise SlurmError(f"{error} evacuate needs root or a Slurm admin, and a running slurmctld.") from None
         found = {job.whole: (job, end) for job, end in await self.slurm.ends_of_jobs_on(self.nodes)}
         moves = await asyncio.gather(*(self._move(*each) for each in found.values()))
         return Evacuated(drained, others, moves, await self._busy(waits) if found else [])
@@ -91,7 +91,10 @@ class Evacuation:
         for node, reason in others.items():
             if not self.is_dry:
                 await self.slurm.reserve(maintenance_hold(node, self.reason), (node,), _HOLD_MINUTES, True)
-            self.say(f"{node} is out already ({reason}). That reason stays, and a reservation keeps jobs off it too.")
+            self.say(
+                f"{node} is already out of service ({reason}). That reason is kept, and a maintenance reservation "
+                "also keeps jobs off it."
+            )
         return [node for node in groups if node not in others], others
 
     async def _move(self, job: JobRecord, end: float | None) -> JobMove:
@@ -114,7 +117,7 @@ class Evacuation:
         for each in [*dict.fromkeys(nodes)][:_MAX_ASKED]:
             reply = await self.daemons.on(each, lambda daemon: self._ask(daemon, request, job.whole))
             if isinstance(reply, SlurmRecoverError):
-                errors.append(SlurmRecoverError(f"{each}'s daemon could not be asked. {reply}"))
+                errors.append(SlurmRecoverError(f"Could not reach the daemon on {each}. {reply}"))
             elif reply.outlook != "cannot-save":
                 return reply
             else:
@@ -131,9 +134,9 @@ class Evacuation:
             return any(each not in _HANDED_BACK for each in phases) or not (told or clock() > begins_by)
 
         if reply.outlook == "moving" and not self.is_dry:
-            self.say(f"Job {name} is asked to save, and is then moved.")
+            self.say(f"Asked job {name} to save; it will then be moved.")
             await events.watch(daemon, seen, lambda _, event: told.append(event.text), is_busy, request.job)
-            reply.why = printable(told[-1]).rstrip(".") if told else "its move has not begun yet"
+            reply.why = printable(told[-1]).rstrip(".") if told else "its move has not started yet"
         return reply
 
     async def _look(self, before: JobRecord, move: JobMove) -> JobMove:
@@ -179,5 +182,5 @@ def in_words(move: JobMove) -> str:
         "would-move": "would save, and be moved.",
     }.get(move.outcome, f"stays on {move.nodes}: {move.why}. {ends}")
     is_pinned = move.needs and move.outcome in ("queued", "would-move")
-    needs = f" It has asked for {move.needs} by name, so it cannot run before the release." if is_pinned else ""
+    needs = f" It has asked for {move.needs} by name, so it cannot run until that is released." if is_pinned else ""
     return f"Job {move.job} ({move.user}, {move.name}) {what}{needs}"

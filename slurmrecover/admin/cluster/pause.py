@@ -18,7 +18,9 @@ def switch(paused: bool) -> None:
     try:
         asyncio.run(slurm.pause_cluster() if paused else slurm.delete_reservation(PAUSE))
     except SlurmError as error:
-        raise SlurmError(f"{error} The cluster's pause needs root or a Slurm operator, and the controller.") from None
+        raise SlurmError(
+            f"{error} Pausing or resuming the cluster needs root or a Slurm operator, and a running slurmctld."
+        ) from None
     time.sleep(PAUSE_SECONDS)  # after which no daemon trusts an earlier look
 
 

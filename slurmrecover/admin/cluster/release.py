@@ -9,7 +9,7 @@ from slurmrecover.core.model.slurm import maintenance_holds
 from slurmrecover.protocol import daemon as wire
 from slurmrecover.slurm.commands import SlurmCommands
 
-_BY_HAND = "If that is over: slurmrecover verify, and then scontrol update State=RESUME"
+_BY_HAND = "If that is resolved, run slurmrecover verify, and then scontrol update State=RESUME"
 _CHECKING = ("verifying", "testing", "resuming", "keeping-out")
 
 
@@ -37,10 +37,12 @@ async def release(
         if status.incidents:
             problems[node] = _why_out(status.node, status.incidents)
         elif node not in told:
-            say(node, f"Nothing of slurmrecover's keeps {status.node} out.")
+            say(node, f"slurmrecover is not keeping {status.node} out of service.")
     for group in await slurm.nodes(only_out=True) if is_named else ():
         for node in statuses.keys() & group.names:
-            problems.setdefault(node, f"It stays out for another's reason ({group.reason}). {_BY_HAND}")
+            problems.setdefault(
+                node, f"It stays out of service, because slurmrecover did not drain it ({group.reason}). {_BY_HAND}"
+            )
     return statuses, problems
 
 
@@ -60,5 +62,9 @@ def _why_out(node: str, incidents: Sequence[wire.IncidentStatus]) -> str:
     if verdicts := {each.verdict: f"{each.summary}; {each.verdict}" for each in reversed(incidents) if each.verdict}:
         then = f"Once that is repaired: slurmrecover release {node}"
         return f"It is not released: {'. Also, '.join(reversed(verdicts.values()))}. {then}"
-    then = "It goes on by itself once the mode allows" if incident.phase == "withheld" else "It returns by itself"
+    then = (
+        "The repair continues once the mode and the config allow it"
+        if incident.phase == "withheld"
+        else "It will be resumed automatically"
+    )
     return f"It is not released yet: its repair is {incident.phase} ({incident.summary}). {then}."

@@ -51,14 +51,14 @@ async def _examine(config_file: Path | None) -> list[Finding]:
 def _settings(path: Path, must_exist: bool, findings: list[Finding]) -> schema.Config:
     if not must_exist and not os.path.lexists(path):
         findings.append(
-            Finding("config", "advice", f"There is no {path}, so the defaults hold.", "slurmrecover install")
+            Finding("config", "advice", f"There is no {path}, so the defaults apply.", "slurmrecover install")
         )
         return schema.Config()
     try:
         settings = loader.load(path)
         Rulebook(settings.rules)
     except SlurmRecoverError as error:
-        fix = "Fix it. The other checks assume the defaults meanwhile."
+        fix = "Fix it. Until then, the other checks use the defaults."
         findings += [Finding("config", "problem", line, fix) for line in str(error).splitlines()]
         return schema.Config()
     findings.append(Finding("config", "ok", f"{path} is valid."))
@@ -76,9 +76,11 @@ async def _of_slurm(settings: schema.Config, gpus: list[Gpu], status: wire.Statu
             from_error("Slurm", error, "Make scontrol ping work here; see slurm.bin and slurm.conf in the config."),
             Finding("settings", "unknown", "Slurm's hooks, settings and clock were not checked.", "Run this again."),
         ]
-    findings = [Finding("Slurm", "ok", f"Release {site.text('SLURM_VERSION')} answers, and knows {node}.")]
+    findings = [Finding("Slurm", "ok", f"Slurm {site.text('SLURM_VERSION')} responds, and knows the node {node}.")]
     if (listed := settings.actions.partitions) and set(listed).isdisjoint(record.partitions):
-        text = f"actions.partitions has none of this node's ({', '.join(record.partitions)}), so it only observes."
+        text = (
+            f"actions.partitions has none of this node's ({', '.join(record.partitions)}), so the daemon only observes."
+        )
         findings.append(Finding("Slurm", "advice", text, "Add one, if it should act here."))
     if gpus:
         findings += await _tried("numbering", slurm_checks.numbering(slurm, settings, node, gpus, status))

@@ -27,7 +27,7 @@ _SHARED = ("nfs", "nfs4", "lustre", "gpfs", "ceph", "cifs", "beegfs", "wekafs", 
 _SOURCE_CHECKS = {"kernel log": "log", "NVML": "driver"}
 _SOURCE_FIXES = {
     "kernel log": "Run the daemon as root under the shipped unit, or set paths.syslog.",
-    "NVML": "Make nvidia-smi work on this node; the daemon tries again by itself.",
+    "NVML": "Make nvidia-smi work on this node; the daemon retries automatically.",
 }
 _RESTART = "systemctl restart slurmrecover"
 
@@ -76,14 +76,14 @@ def log_access(config: Config) -> Iterator[Finding]:
 def named_files(config: Config) -> Iterator[Finding]:
     """Those that would otherwise be missed only at a fault."""
     if config.repair.check and not shutil.which(program := shlex.split(config.repair.check)[0]):
-        text = f"repair.check runs {program}, which is no program, so every repair would fail."
+        text = f"repair.check runs {program}, which is not an executable, so every repair would fail."
         yield Finding("config", "problem", text, "Install it, or correct the path.")
     files = {"webhook.url_file": config.webhook.url_file, "webhook.token_file": config.webhook.token_file}
     files["metrics.textfile"] = config.metrics.textfile and os.path.dirname(config.metrics.textfile)
     for key, path in files.items():
         if path and not os.path.exists(path):
             yield Finding(
-                "config", "problem", f"{key} needs {path}, which is missing.", "Make it, or correct the path."
+                "config", "problem", f"{key} needs {path}, which is missing.", "Create it, or correct the path."
             )
 
 
@@ -93,10 +93,10 @@ def state_folder(config: Config) -> Iterator[Finding]:
     mount = mounts.mount_of(folder)
     os.close(folder)
     fix = "Set paths.state to a folder on a local disk."
-    loss = "a reboot wipes its events and samples. Repairs and quarantines are kept in Slurm"
+    loss = "a reboot wipes the daemon's events and health samples. Repairs and quarantines are kept in Slurm"
     keeping = "To keep them, report to a collector, or set paths.state to a folder on a local disk."
     if mount is None:
-        yield Finding("state", "unknown", f"The file system of {path} cannot be told.", "Make sure that it is local.")
+        yield Finding("state", "unknown", f"Cannot tell which file system {path} is on.", "Make sure that it is local.")
     elif mount.kind in mounts.IN_MEMORY or path.resolve().is_relative_to("/dev/shm"):
         yield Finding("state", "advice", f"{path} is on {mount.kind}, so {loss}.", keeping)
     elif mount.kind in mounts.OVERLAYS:
@@ -114,14 +114,19 @@ def keepers(run_by_root: bool) -> Iterator[Finding]:
     needed = (Path(sys.executable), Path(sys.executable).resolve(), Path(__file__).resolve())
     closed = [each for path in needed for each in (*reversed(path.parents), path) if not _is_open_to_all(each)]
     if run_by_root and not shutil.which("setpriv"):
-        yield Finding("keepers", "problem", "There is no setpriv to start them with.", "Install util-linux.")
+        yield Finding(
+            "keepers",
+            "problem",
+            "setpriv is missing, so keepers cannot be started as a job's user.",
+            "Install util-linux.",
+        )
     elif run_by_root and closed:
         fix = "Install slurmrecover in /opt, and run: chmod -R a+rX /opt/slurmrecover"
         if needed[1].is_relative_to(closed[0]) and not needed[0].is_relative_to(closed[0]):
-            fix = f"Make {sys.prefix} from another Python than {needed[1]}, such as the system's."
-        yield Finding("keepers", "problem", f"Users cannot read {closed[0]}, so theirs would not start.", fix)
+            fix = f"Create {sys.prefix} with a Python other than {needed[1]}, such as the system's."
+        yield Finding("keepers", "problem", f"Users cannot read {closed[0]}, so their keepers would not start.", fix)
     else:
-        yield Finding("keepers", "ok", "They can be started as a job's user.")
+        yield Finding("keepers", "ok", "Keepers can be started as a job's user.")
 
 
 def _is_open_to_all(path: Path) -> bool:
@@ -130,7 +135,7 @@ def _is_open_to_all(path: Path) -> bool:
 
 async def reset_blockers(config: Config, gpus: Sequence[Gpu], own_pids: Sequence[int]) -> list[Finding]:
     if any(gpu.amd for gpu in gpus):
-        return [Finding("reset", "advice", "AMD GPUs are repaired by a reboot alone.", "Consider actions.reboot.")]
+        return [Finding("reset", "advice", "AMD GPUs can only be repaired by a reboot.", "Consider actions.reboot.")]
     if not shutil.which("nvidia-smi"):
         return [Finding("reset", "problem", "There is no nvidia-smi on PATH.", "Install the driver's utilities.")]
     findings, holders = [], Holders.of(config)
@@ -146,17 +151,20 @@ async def reset_blockers(config: Config, gpus: Sequence[Gpu], own_pids: Sequence
         is_persistent = any([await holders.is_persistent(gpu.uuid) for gpu in gpus])
         for rung in rungs:
             for kept in (each for each in plans[rung].kept if each != PERSISTENCE_MODE or is_persistent):
-                blockers.setdefault(kept, (rung, "Take it out of repair.never_stop."))
+                blockers.setdefault(kept, (rung, "Remove it from repair.never_stop."))
     except GpuError as error:
         findings.append(Finding("reset", "problem", f"nvidia-smi fails: {error}", "Fix the driver."))
     if plan.doubtful:
-        text = f"{clearance.named(plan.doubtful)}, in a container, would block a reset unless a holder's unit ends it."
+        text = (
+            f"{clearance.named(plan.doubtful)}, in a container, would block a GPU reset unless a unit in "
+            "repair.holders stops it."
+        )
         findings.append(Finding("reset", "advice", text, "Make sure that its unit is in repair.holders."))
     for kept in plan.kept_fabric:
-        text = f"{kept} may block a reset, which could then not go ahead."
-        findings.append(Finding("reset", "advice", text, "Take it out of repair.never_stop."))
+        text = f"{kept} may block a GPU reset, and the daemon may not stop it."
+        findings.append(Finding("reset", "advice", text, "Remove it from repair.never_stop."))
     for idle in plan.inactive:
-        text = f"repair.holders lists {idle}, which is not active here."
+        text = f"repair.holders lists {idle}, which is not running on this node."
         findings.append(Finding("reset", "advice", text, "Check its spelling, unless only other nodes have it."))
     for blocker, (rung, fix) in blockers.items():
         text = f"{blocker} would block {NAMES[rung]}."
@@ -166,23 +174,27 @@ async def reset_blockers(config: Config, gpus: Sequence[Gpu], own_pids: Sequence
     if not findings and os.getuid() != 0:
         return [Finding("reset", "unknown", "Other users' processes cannot be seen.", "Run this as root.")]
     stopped = ", ".join(plan.first) or "nothing"
-    return findings or [Finding("reset", "ok", f"Nothing would block one, for which the daemon stops: {stopped}.")]
+    return findings or [
+        Finding("reset", "ok", f"Nothing would block a GPU reset. Before one, the daemon stops: {stopped}.")
+    ]
 
 
 def _how_to_free(pid: int, config: Config) -> str:
     if (unit := units.unit_of(pid)) is None:
-        return "End it, or make it a service that is in repair.holders and not in repair.never_stop."
+        return "Stop it, or run it as a systemd unit that is in repair.holders and not in repair.never_stop."
     if unit in map(units.plain, config.repair.never_stop):
-        return f"Take {unit} out of repair.never_stop."
-    return f"Add {unit} to repair.holders, and see that neither slurmd nor the fabric's service requires it."
+        return f"Remove {unit} from repair.never_stop."
+    return f"Add {unit} to repair.holders, and make sure that neither slurmd nor the Fabric Manager requires it."
 
 
 def nhc(folder: Path = NHC_CHECK.parents[1]) -> Iterator[Finding]:
     if os.access(folder / "nhc.conf", os.R_OK):
         if "check_slurmrecover" not in hooks.code_of(folder / "nhc.conf"):
             fix = "Run slurmrecover install, and add to nhc.conf:  * || check_slurmrecover"
-            yield Finding("NHC", "problem", "It can resume a node in the middle of our repair.", fix)
+            yield Finding("NHC", "problem", "NHC can resume a node in the middle of a repair.", fix)
         elif not (folder / "scripts" / NHC_CHECK.name).exists():
-            yield Finding("NHC", "problem", "nhc.conf names our check, which is missing.", "slurmrecover install")
+            yield Finding(
+                "NHC", "problem", "nhc.conf uses check_slurmrecover, which is not installed.", "slurmrecover install"
+            )
         else:
             yield Finding("NHC", "ok", "It runs check_slurmrecover.")

@@ -49,21 +49,27 @@ def hook_chain(site: Site, config: Config) -> Iterator[Finding]:
         ours = [script for script in chain if hooks.calls_us(script)]
         if broken := [script for script in chain if "*" not in script.name and not os.access(script, os.X_OK)]:
             fix = "slurmrecover install" if hooks.leads_to_us(broken[0]) else "Make it an executable file."
-            yield Finding(check, "problem", f"{broken[0]} cannot be run, which drains the node at each job.", fix)
+            yield Finding(check, "problem", f"{broken[0]} cannot be run, so every job would drain the node.", fix)
         elif not ours:
             is_emptied = any(map(hooks.leads_to_us, chain))
             fix = "slurmrecover install" if is_emptied else hooks.how_to_add(kind, values)
             yield Finding(
-                check, "problem", "Slurm does not run our hook.", fix[0].upper() + fix[1:] if not is_emptied else fix
+                check,
+                "problem",
+                "Slurm does not run the slurmrecover hook.",
+                fix[0].upper() + fix[1:] if not is_emptied else fix,
             )
         elif kind == "Epilog" and (killer := hooks.killer_before_us(chain)):
-            text = f"{killer} kills processes before our hook runs, and with them the keeper and its snapshots."
-            yield Finding(check, "problem", text, f"Let ours run first: {hooks.how_to_add(kind, values)}")
+            text = (
+                f"{killer} kills the job's processes before the slurmrecover hook runs, including the keeper with its "
+                "snapshots."
+            )
+            yield Finding(check, "problem", text, f"Run the slurmrecover hook first: {hooks.how_to_add(kind, values)}")
         elif kind == "Epilog" and chain[0] != ours[0]:
-            text = f"{chain[0]} runs before our hook, and if it fails, Slurm skips ours."
-            yield Finding(check, "advice", text, f"Let ours run first: {hooks.how_to_add(kind, values)}")
+            text = f"{chain[0]} runs before the slurmrecover hook, which Slurm skips if that script fails."
+            yield Finding(check, "advice", text, f"Run the slurmrecover hook first: {hooks.how_to_add(kind, values)}")
         else:
-            yield Finding(check, "ok", f"{ours[0]} runs our hook.")
+            yield Finding(check, "ok", f"{ours[0]} runs the slurmrecover hook.")
     key = "EpilogTimeout" if site.number("EpilogTimeout", _NO_LIMIT) < _NO_LIMIT else "PrologEpilogTimeout"
     if 0 < (limit := site.number(key, _NO_LIMIT)) < min(config.jobs.flush_timeout, _NO_LIMIT):
         text = f"{key} is {limit} s, so a long flush would be killed and drain the node."
@@ -75,10 +81,13 @@ def hook_chain(site: Site, config: Config) -> Iterator[Finding]:
 def prolog_flags(site: Site) -> Iterator[Finding]:
     flags = site.options("PrologFlags")
     if "runinjob" in flags:
-        text = "With RunInJob the hook runs inside the job, whose end or memory limit can cut a flush short."
-        yield Finding("PrologFlags", "advice", text, "Rehearse with slurmrecover drill, or leave RunInJob out.")
+        text = (
+            "With RunInJob the hook runs inside the job, whose end or memory limit can interrupt the flush of "
+            "snapshots."
+        )
+        yield Finding("PrologFlags", "advice", text, "Test with slurmrecover drill, or remove RunInJob.")
     elif flags.keys().isdisjoint({"alloc", "contain", "x11"}):
-        text = "Without Alloc, the daemon hears of a job only at its first step on this node."
+        text = "Without Alloc, the daemon learns of a job only at its first job step on this node."
         yield Finding("PrologFlags", "advice", text, "Add to slurm.conf:  PrologFlags=Alloc")
     else:
         yield Finding("PrologFlags", "ok", "The prolog runs as soon as a job has the node.")
@@ -109,7 +118,10 @@ def output(site: Site) -> Iterator[Finding]:
 
 def dead_ranks(site: Site) -> Iterator[Finding]:
     if not site.is_on("KillOnBadExit"):
-        text = "Without KillOnBadExit, a job whose rank fails of a lost link waits for NCCL's timeout, and so do we."
+        text = (
+            "Without KillOnBadExit, a job that loses a rank to a link failure hangs until NCCL's timeout, which "
+            "delays its recovery."
+        )
         yield Finding("KillOnBadExit", "advice", text, "Add to slurm.conf:  KillOnBadExit=1")
 
 
@@ -119,7 +131,7 @@ def power_saving(site: Site, node: str) -> Iterator[Finding]:
         return
     fix = "Add to slurm.conf:  SuspendExcStates=DRAIN  (before 23.02, list the GPU nodes in SuspendExcNodes)"
     if "idle_on_node_suspend" in site.options("SlurmctldParameters"):
-        text = "With idle_on_node_suspend, power saving lifts our drains, and returns bad GPUs to service."
+        text = "With idle_on_node_suspend, power saving clears slurmrecover's drains, and returns bad GPUs to service."
         yield Finding("power saving", "problem", text, fix)
     else:
         yield Finding("power saving", "advice", "Slurm may switch a drained node off in the middle of its repair.", fix)
@@ -129,12 +141,20 @@ async def scheduling(slurm: SlurmCommands, site: Site, partition: str) -> list[F
     """The question that decides whether a job gives up its nodes."""
     findings = []
     if site.text("JobSubmitPlugins"):
-        text = "A job_submit plugin also sees root's changes to a job, and one that it refuses costs two minutes."
-        findings.append(Finding("job_submit", "advice", text, "Let uid 0 pass, and rehearse with slurmrecover drill."))
+        text = (
+            "A job_submit plugin also sees root's updates to a job. If it rejects one, the restart is delayed by two "
+            "minutes."
+        )
+        findings.append(Finding("job_submit", "advice", text, "Let uid 0 pass, and test with slurmrecover drill."))
     for name, each in (await slurm.reservations()).items():
         if "MAINT" in each.flags and each.starts_wall <= time.time() and not is_ours(name):
-            text = f"Jobs in the MAINT reservation {name} ignore every other, so no fence holds against them."
-            findings.append(Finding("reservations", "advice", text, "For ordinary work, use one without that flag."))
+            text = (
+                f"Jobs in the MAINT reservation {name} ignore other reservations, so they can take a recovering job's "
+                "fenced nodes."
+            )
+            findings.append(
+                Finding("reservations", "advice", text, "For ordinary jobs, use a reservation without that flag.")
+            )
     if os.getuid() != 0:
         return findings
     try:
@@ -142,9 +162,15 @@ async def scheduling(slurm: SlurmCommands, site: Site, partition: str) -> list[F
     except SlurmUnavailableError:
         raise
     except SlurmError as error:
-        text = f"Spares are asked for as the job's owner, which finds only idle ones while jobs wait. {error}"
+        text = (
+            "The daemon must look for spare nodes as the job's owner, which finds only idle nodes while jobs are "
+            f"queued. {error}"
+        )
         return [*findings, Finding("spares", "advice", text, "Make sbatch --test-only work for root.")]
-    return [*findings, Finding("spares", "ok", "Slurm tells root whether a job could start.")]
+    return [
+        *findings,
+        Finding("spares", "ok", "sbatch --test-only works for root, so the daemon can look for spare nodes."),
+    ]
 
 
 def scheduler(site: Site, config: Config) -> Iterator[Finding]:
@@ -154,8 +180,11 @@ def scheduler(site: Site, config: Config) -> Iterator[Finding]:
         return int(options[key]) if options.get(key, "").isdigit() else default
 
     if deferring := sorted(options.keys() & {"defer", "defer_batch"}):
-        text = f"With {deferring[0]}, a restart can wait for the next pass, {number('sched_interval', 60)} s apart."
-        found.append((text, "Leave it out of SchedulerParameters, or lower sched_interval."))
+        text = (
+            f"With {deferring[0]}, a restart can wait for the next scheduling cycle, {number('sched_interval', 60)} s "
+            "apart."
+        )
+        found.append((text, "Remove it from SchedulerParameters, or lower sched_interval."))
     if (delay := number("batch_sched_delay", 3)) and not config.slurm.nudge:
         text = f"batch_sched_delay adds up to {delay} s to a restart."
         found.append((text, "Set it to 0 in SchedulerParameters, or set slurm.nudge."))
@@ -164,7 +193,9 @@ def scheduler(site: Site, config: Config) -> Iterator[Finding]:
     if wait := site.number("CompleteWait", 0):
         found.append((f"CompleteWait stops scheduling for up to {wait} s while a job ends.", "Set CompleteWait=0."))
     if (wait := site.number("KillWait", 30)) >= config.jobs.stuck_timeout:
-        found.append((f"With KillWait={wait}, a slow job counts as stuck.", "Raise jobs.stuck_timeout above it."))
+        found.append(
+            (f"With KillWait={wait}, a job that is slow to exit counts as stuck.", "Raise jobs.stuck_timeout above it.")
+        )
     yield from (Finding("scheduler", "advice", text, fix) for text, fix in found)
     if not found:
         yield Finding("scheduler", "ok", "No setting slows a restart.")
@@ -172,7 +203,9 @@ def scheduler(site: Site, config: Config) -> Iterator[Finding]:
 
 def slow_steps(site: Site) -> Iterator[Finding]:
     if (limit := site.number("UnkillableStepTimeout", 60)) < _SECONDS_FOR_A_LOST_SRUN:
-        text = f"A step that is requeued as it starts can take over {limit} s to end, and Slurm then drains its node."
+        text = (
+            f"A job step that is requeued as it starts can take over {limit} s to end, and Slurm then drains its node."
+        )
         yield Finding("UnkillableStepTimeout", "advice", text, "Add to slurm.conf:  UnkillableStepTimeout=120")
 
 
@@ -188,7 +221,7 @@ async def plugin(slurm: SlurmCommands) -> list[Finding]:
         return [Finding("plugin", "ok", "sbatch has --recover here.")]
     if "recover.so" in done.errors:
         return [Finding("plugin", "problem", "Slurm cannot load recover.so.", "slurmrecover build-plugin")]
-    return [Finding("plugin", "ok", "It is not loaded here, so options go in --comment=recover.")]
+    return [Finding("plugin", "ok", "The SPANK plugin is not loaded here, so options go in --comment=recover.")]
 
 
 async def clock(slurm: SlurmCommands) -> list[Finding]:
@@ -199,9 +232,20 @@ async def clock(slurm: SlurmCommands) -> list[Finding]:
     # The controller's time is in whole seconds, from some moment during the call.
     skew = max(int(found[1]) - time.time(), asked - int(found[1]) - 1, 0)
     if skew < _CREDENTIAL_SKEW:
-        return [Finding("clock", "ok", "It agrees with the controller's.")]
-    harm = "munge may refuse it" if skew > _MUNGE_SKEW else "a restarted job can be refused as revoked"
-    return [Finding("clock", "problem", f"It is {skew:.0f} s off the controller's, so {harm}.", "Run chrony on both.")]
+        return [Finding("clock", "ok", "This node's clock agrees with the controller's.")]
+    harm = (
+        "munge may reject its credentials"
+        if skew > _MUNGE_SKEW
+        else "a restarted job can fail with 'Job credential revoked'"
+    )
+    return [
+        Finding(
+            "clock",
+            "problem",
+            f"This node's clock differs from the controller's by {skew:.0f} s, so {harm}.",
+            "Run chrony on both.",
+        )
+    ]
 
 
 async def numbering(
@@ -225,7 +269,7 @@ async def numbering(
         return problem(f"The driver has no GPU for /dev/nvidia{missing[0][0]}.", "Fix the node, or gres.conf.")
     if (count := (await slurm.node(node)).gpus) != len(order):
         return problem(
-            f"Slurm gives the node {count} GPUs, but {len(order)} are numbered.",
+            f"Slurm gives the node {count} GPUs, but gres.conf or gpus.gres_order lists {len(order)}.",
             "Make Gres= in slurm.conf agree with gres.conf.",
         )
     if status and {each.gpu.pci: each.gpu.indexes() for each in status.gpus} != {

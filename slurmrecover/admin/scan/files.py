@@ -27,9 +27,9 @@ _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ": lzma.open,
 }
 _UNREADABLE = {
-    b"LPKSHHRH": "is journald's own file; use: journalctl --file FILE -o json | slurmrecover scan -",
-    b"\x28\xb5\x2f\xfd": "is packed with zstd; use: zstdcat FILE | slurmrecover scan -",
-    b"\x04\x22\x4d\x18": "is packed with lz4; use: lz4cat FILE | slurmrecover scan -",
+    b"LPKSHHRH": "is a binary journald file; use: journalctl --file FILE -o json | slurmrecover scan -",
+    b"\x28\xb5\x2f\xfd": "is compressed with zstd; use: zstdcat FILE | slurmrecover scan -",
+    b"\x04\x22\x4d\x18": "is compressed with lz4; use: lz4cat FILE | slurmrecover scan -",
     b"PK\x03\x04": "is a zip archive; use: unzip -p FILE | slurmrecover scan -",
 }
 _COLOURS = re.compile(rb"\x1b\[[0-9;]{0,40}[mK]")
@@ -56,7 +56,7 @@ def list_files(names: Sequence[str], complain: Callable[[str], None]) -> list[tu
             path for folder, _, inside in walk for each in inside if os.path.isfile(path := f"{Path(folder, each)}")
         ]
         if not found:
-            complain(f"The folder {name} holds no files.")
+            complain(f"The folder {name} has no files.")
         files += [(path, False) for path in found]
     # Rotated logs go oldest first, also when a shell has expanded them in another order.
     first_place = {_age(name)[0]: place for place, (name, _) in reversed(list(enumerate(files)))}
@@ -135,4 +135,4 @@ def _unpacked(name: str, advance: Callable[[int], None]) -> Iterator[bytes]:
         if isinstance(error, OSError) and error.errno:  # gzip and bzip2 report damage as one without a number
             fix = "; run this as root" if isinstance(error, PermissionError) else ""
             raise UnreadableError(f"Cannot read {shown}: {error.strerror}{fix}.") from None
-        raise UnreadableError(f"{shown} is damaged or cut short ({error}), and was read only up to there.") from None
+        raise UnreadableError(f"{shown} is damaged or truncated ({error}), and was read only up to there.") from None

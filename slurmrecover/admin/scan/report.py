@@ -119,9 +119,12 @@ class Summary:
         totals = self._totals
         if self.from_user_space:
             written = counted(self.from_user_space, "fault")
-            yield f"A program wrote {written} into the kernel's log. The daemon ignores those; --json lists them."
+            yield (
+                f"A user-space program wrote {written} into the kernel log. The daemon ignores those; --json lists "
+                "them."
+            )
         if not totals["incidents"]:
-            doubt = f", apart from {left_out} that quote an Xid and were left out" if left_out else ""
+            doubt = f", apart from {left_out} that quote an Xid and were skipped" if left_out else ""
             yield f"No fault in {counted(lines, 'line')}{doubt}."
             return
         hosts = counted(len(self._rows), "host")
@@ -159,8 +162,8 @@ def _would(story: Story) -> str:
         "reset": "reset the GPU",
         "reload": "reloaded the driver",
         "reboot": "rebooted the node",
-        "resume": "returned the node once " + ("its link was back" if incident.ports else "the GPU was verified"),
-        "keep-out": f"kept the node out ({incident.verdict})",
+        "resume": "resumed the node once " + ("its link was back" if incident.ports else "the GPU was verified"),
+        "keep-out": f"kept the node drained ({incident.verdict})",
     }
     done = [phrase for deed, phrase in phrases.items() if story.deeds.get(deed) == ""]
     withheld = [f"not have {phrases[deed]}, as {why}" for deed, why in story.deeds.items() if why]
@@ -168,11 +171,11 @@ def _would(story: Story) -> str:
         return "Would " + "; would ".join([*(["have " + ", ".join(done)] if done else []), *withheld]) + "."
     cause = incident.cause
     if incident.remedy is Remedy.RESET_WHEN_IDLE:
-        return "Would have let the jobs run on, and reset the GPU once it was idle, if the config allows a reset."
+        return "Would have left the jobs running, and reset the GPU once it was idle, if the config allows a reset."
     if cause.diagnosis.culprit is Culprit.USER:
-        return "Would only have recorded it: it is usually the application's own doing."
+        return "Would only have recorded it: it is usually caused by the application."
     if cause.kind == "pcie" and cause.gpu is None:
-        return "Would only have recorded it, unless a GPU is beneath this device. The log shows none."
+        return "Would only have recorded it, unless a GPU is behind this PCIe device. The log shows none."
     return "Would only have recorded it."
 
 

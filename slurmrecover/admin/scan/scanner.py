@@ -67,12 +67,12 @@ class Scanner:
             self.left_out += quoted.count
             unparsed = f"JSON that is broken or has over {files.MAX_DOCUMENT // 10**6} MB"
             for tally, what in (
-                (self._finder.cut, f"cut after {files.MAX_LINE} bytes, and the rest not read"),
+                (self._finder.cut, f"truncated to {files.MAX_LINE} bytes"),
                 (
                     self._finder.unparsed,
                     f"read as plain text, so hosts, times and repeats can be missing: it is {unparsed}",
                 ),
-                (quoted, "left out: an Xid is quoted there, or the layout is unknown"),
+                (quoted, "skipped: an Xid is only quoted there, or the log format is unknown"),
             ):
                 if tally.count:
                     self._warn(f"{name}: {tally} {what}.")

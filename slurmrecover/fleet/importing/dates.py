@@ -28,7 +28,7 @@ def is_day_first(dates: Mapping[str, str]) -> bool:
         open_ones := [text for text, match in found.items() if int(match[1]) != int(match[3])]
     ):
         raise SlurmRecoverError(
-            f"{dates[open_ones[0]]}: {open_ones[0]!r} can be read two ways; give --dates dmy or --dates mdy."
+            f"{dates[open_ones[0]]}: {open_ones[0]!r} is ambiguous; give --dates dmy or --dates mdy."
         )
     return bool(day_first) and not month_first
 
@@ -53,7 +53,7 @@ def moment(text: str, day_first: bool, zone: tzinfo | None) -> float:
 def _parse(text: str, day_first: bool) -> datetime:
     two_ways = _TWO_WAYS.match(text)
     if two_ways and int(two_ways[3 if day_first else 1]) > 12:
-        raise ValueError(f"its {'second' if day_first else 'first'} number is no month")
+        raise ValueError(f"its {'second' if day_first else 'first'} number is not a month")
     with warnings.catch_warnings():
         warnings.simplefilter("error", parser.UnknownTimezoneWarning)
         try:
@@ -61,7 +61,7 @@ def _parse(text: str, day_first: bool) -> datetime:
         except parser.UnknownTimezoneWarning:
             raise ValueError("its time zone is unknown") from None
         except parser.ParserError:
-            raise ValueError("it is no date") from None
+            raise ValueError("it is not a date") from None
     if one != other:
         raise ValueError("it lacks the year, the month or the day")
     return one

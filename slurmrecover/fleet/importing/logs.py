@@ -53,7 +53,7 @@ def read(names: Sequence[str], options: Options, warn: Callable[[str], None]) ->
     settle()
     if not scanner.kernel_logs:
         raise SlurmRecoverError(
-            f"{names[0]} is no kernel log, no trace, and no CSV with the headings node and start (or host and date)."
+            f"{names[0]} is not a kernel log, a trace, or a CSV with the headings node and start (or host and date)."
         )
     return past
 
@@ -66,7 +66,7 @@ def _fault(story: Story, first: SeenFault, options: Options) -> PastFault:
         at = _moment(first, options)
     except ValueError:
         raise SlurmRecoverError(
-            f"{place} has no date that can be read; use dmesg -T or journalctl -k, or give --start the boot's time."
+            f"{place} has no date that can be read; use dmesg -T or journalctl -k, or give the boot time with --start."
         ) from None
     fault = replace(facts.of_incident(story.incident), at=at, phase="", verdict="")
     return PastFault(host, f"{at // 1:.0f} {story.incident.subject}", fault)

@@ -50,15 +50,15 @@ def store(database: Database, past: Sequence[PastFault], files: str, options: Op
         if each in replaced:
             yield f"It replaces import {each.id}, and keeps the options that you left out. To have both, give --add."
         elif each.files == files:
-            yield f"Import {each.id} of the same files stays. To take its place, give --replace {each.id}."
+            yield f"Import {each.id} of the same files is kept. To replace it, give --replace {each.id}."
     if known > 0:
-        yield f"{known:,} of them were known already, and count once."
+        yield f"{known:,} of them were already known, and are counted once."
     if left_out := len(past) - own:
-        yield f"{left_out:,} were left out, since they stand twice, or a daemon or another import has told of them."
+        yield f"{left_out:,} were skipped: they are duplicates, or a daemon or another import has reported them."
     if not row["fleet_size"]:
-        yield "For rates as well as counts, import it again with --fleet-size N, the nodes that it covers."
+        yield "For rates as well as counts, import it again with --fleet-size N, the number of nodes that it covers."
     yield f"They are from {_day(row['began'])} to {_day(row['ended'] - 1)}. With fleet serve, see /trends?range=all."
-    yield f"To take this import back: slurmrecover fleet undo-import {number}"
+    yield f"To undo this import: slurmrecover fleet undo-import {number}"
 
 
 def listed(database: Database) -> list[Row]:
@@ -95,7 +95,7 @@ def _replaced(
     if asked is None:
         return [each for each in earlier if _corrects(past, imports.faults_of(each.faults), each.files == files)]
     if unknown := set(asked) - {each.id for each in earlier}:
-        raise SlurmRecoverError(f"No import {min(unknown)} is in force; see slurmrecover fleet imports.")
+        raise SlurmRecoverError(f"No import {min(unknown)} is active; see slurmrecover fleet imports.")
     return [each for each in earlier if each.id in asked]
 
 
@@ -132,7 +132,9 @@ def _with_inherited(options: Options, earlier: Any) -> Options:
 
 def _row(past: Sequence[PastFault], files: str, options: Options) -> Row:
     if options.fleet_size and options.fleet_size < (named := len(_nodes(past))):
-        raise SlurmRecoverError(f"The files name {named:,} nodes; give --fleet-size all that they cover.")
+        raise SlurmRecoverError(
+            f"The files name {named:,} nodes; set --fleet-size to the number of all nodes that they cover."
+        )
     labels = dict.fromkeys(LABELS, "") | options.labels
     if len({tuple((labels | each.labels).values()) for each in past}) == 1:
         labels, past = labels | past[0].labels, [replace(each, labels={}) for each in past]

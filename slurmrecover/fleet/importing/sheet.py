@@ -129,7 +129,7 @@ def _fault(place: str, record: dict[str, str], day_first: bool, options: Options
             found = dates.moment(text, day_first, options.zone)
         except ValueError as error:
             raise SlurmRecoverError(
-                f"{place}: cannot read {text!r}, as {error}; write it like 2025-03-31 14:07."
+                f"{place}: cannot read {text!r}, because {error}; write it like 2025-03-31 14:07."
             ) from None
         if found > time.time() + DAY:
             raise SlurmRecoverError(f"{place}: {text!r} is in the future.")

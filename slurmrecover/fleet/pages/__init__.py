@@ -36,5 +36,5 @@ def labelled(page: Page, selection: Selection) -> Page:
             "or load past faults with: slurmrecover fleet import FILE"
         )
     elif schema.DAEMON not in sources and schema.GENERATED not in sources:
-        page.notices.append("No daemon has reported yet, so there are only imported faults: see Trends and Offenders.")
+        page.notices.append("No daemon has reported yet, so only imported faults are shown: see Trends and Offenders.")
     return page

@@ -18,10 +18,10 @@ def page(selection: Selection) -> Page:
     named = [node for node in selection.nodes.values() if words.casefold() in node.name.casefold()]
     hits = records.once_each([each for each in _interruptions(selection, words) if each.node in selection.nodes])
     rows = [(node.name, records.state_of(selection, node), node.model, node.zone) for node in named]
-    none = "No job fits. Only those that were interrupted are known."
+    none = "No job matches. Only jobs that were interrupted are recorded."
     parts = [
         impact.interruptions(selection, hits, "jobs", "Jobs", none),
-        Table("nodes", "Nodes", [NODE, Column("state", "Now", "state"), MODEL, ZONE], rows, "No node fits."),
+        Table("nodes", "Nodes", [NODE, Column("state", "Now", "state"), MODEL, ZONE], rows, "No node matches."),
     ]
     lead = f"What fits “{words}”." if words else "All nodes, and the latest jobs that were interrupted."
     shown = sorted(parts, key=lambda part: not part.rows)

@@ -40,19 +40,27 @@ def page(selection: Selection) -> Page:
     off_golden = len({name for name, _ in drifted})
     figures = [
         Figure("nodes", "Nodes", len(found)),
-        Figure("drifted", "Off their golden config", off_golden, is_alarm=off_golden > 0),
-        Figure("unlike", "Unlike most of their kind", len({row[0] for row in odd})),
+        Figure("drifted", "Differ from golden config", off_golden, is_alarm=off_golden > 0),
+        Figure("unlike", "Differ from similar nodes", len({row[0] for row in odd})),
     ]
     counted = [MODEL, Column("product", "Server"), PART, VERSION, Column("nodes", "Nodes", "count")]
     parts = [
-        Table("drifted", "Off their golden config", [NODE, Column("text", "Difference", "text")], drifted),
+        Table("drifted", "Differ from golden config", [NODE, Column("text", "Difference", "text")], drifted),
         Table(
             "unlike",
-            "Unlike most of their kind",
+            "Differ from similar nodes",
             [NODE, MODEL, PART, VERSION, Column("usual", "Most have")],
             sorted(odd),
         ),
-        Table("versions", "Versions in use", [*counted, Column("state", "", "state")], spread, "No node has said."),
+        Table(
+            "versions",
+            "Versions in use",
+            [*counted, Column("state", "", "state")],
+            spread,
+            "No node has reported its versions.",
+        ),
     ]
-    lead = "Nodes whose versions differ from their golden config, or from most with the same GPU and server model."
+    lead = (
+        "Nodes whose versions differ from their golden config, or from most nodes with the same GPU and server model."
+    )
     return Page("Firmware", lead, figures, parts, "/firmware", has_range=False)

@@ -32,7 +32,15 @@ class _Measure(NamedTuple):
 
 _MEASURES = {
     "temperature": _Measure(
-        "Temperature", "°C", (45, 90), "heat", "loaded_heat", 1, 5, "hot", "The hottest GPU, judged only under load."
+        "Temperature",
+        "°C",
+        (45, 90),
+        "heat",
+        "loaded_heat",
+        1,
+        5,
+        "hot",
+        "The hottest GPU. Only time under load counts for outliers.",
     ),
     "utilisation": _Measure(
         "Utilisation",
@@ -43,7 +51,7 @@ _MEASURES = {
         -1,
         20,
         "underused",
-        "The mean of the GPUs, judged only while a job holds them.",
+        "The mean of the GPUs. Only time allocated to jobs counts for outliers.",
     ),
 }
 
@@ -88,9 +96,9 @@ def page(selection: Selection) -> Page:
         cells[key, began] = Cell(value, excess(shown[key], judged) > (1 if shown[key].name in anomalies else _BRIEF))
     by_node = Heatmap(
         "nodes",
-        "The nodes that are hot now, or least like their model"
+        "The nodes that are hot now, or furthest from their GPU model's median"
         if measure.shown == "heat"
-        else "The nodes least like their model",
+        else "The nodes furthest from their GPU model's median",
         measure.unit,
         measure.scale,
         periods,
@@ -102,7 +110,7 @@ def page(selection: Selection) -> Page:
     )
     numbers = [Column("value", f"Its mean, {measure.unit}", "number"), Column("usual", "Its model's median", "number")]
     columns = [NODE, MODEL, ZONE, *numbers, Column("verdict", "", "state")]
-    none = f"None. It takes {_FEWEST_ALIKE} working nodes of a model to tell."
+    none = f"None. Finding outliers needs at least {_FEWEST_ALIKE} busy nodes of a GPU model."
     groups, mean = _by_group(selection, measure, periods)
     figures = [
         Figure("nodes", "Nodes sampled", len(ranked)),

@@ -74,14 +74,13 @@ def page(selection: Selection) -> Page:
         steps_redone(restarted),
         Figure("lost_gpu_hours", "Lost by jobs", lost, "number", "GPU-hours in recoveries"),
         Figure("out_gpu_hours", "Lost by nodes", out, "number", "GPU-hours out of service"),
-        Figure("allocated_gpu_hours", "Held by jobs", allocated, "number", "GPU-hours"),
+        Figure("allocated_gpu_hours", "Allocated to jobs", allocated, "number", "GPU-hours"),
         Figure("goodput", "Goodput", ratio(allocated, allocated and allocated + lost), "percent", "an upper bound"),
     ]
     lead = (
-        "Goodput is the GPU-hours that jobs held, over those plus what recoveries cost. "
-        "A recovery lasts until the job's first step, or if it counts no steps, until it runs again. "
-        "A job that waits costs more each second. "
-        "The time of steps redone is left out, and so is a job that was not requeued."
+        "Goodput is the GPU-hours allocated to jobs, divided by that plus the GPU-hours lost in recoveries. A "
+        "recovery lasts until the job's first step or, if it reports no steps, until it runs again. The cost of "
+        "a job that is still waiting keeps growing. Redone steps and jobs that were not requeued are not counted."
     )
     parts: list[Part] = [
         _chart(selection, restarted),

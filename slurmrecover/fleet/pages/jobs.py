@@ -56,8 +56,11 @@ def page(selection: Selection, job: str) -> Page:
     number = _number(connection, job)
     hits, told = (_rows(connection, table, table.c.job == number) for table in (interruptions, events))
     if not (hits or told):
-        known = "Only jobs that were interrupted, or saw trouble, are known. For an array's tasks, search for its id."
-        raise QueryError(f"No node has told of job {job}. {known}", 404)
+        known = (
+            "Only jobs that were interrupted or reported an anomaly are recorded. For an array's tasks, search for "
+            "its id."
+        )
+        raise QueryError(f"No node has reported job {job}. {known}", 404)
     causes = sorted({(each.node, each.fault) for each in hits if each.fault})
     around = _rows(connection, events, _among(events.c.node, events.c.fault, causes), events.c.job.is_(None))
     once = records.once_each(hits)

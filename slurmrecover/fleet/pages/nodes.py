@@ -21,7 +21,7 @@ _MAX_EVENTS, _MAX_PERIODS, _MAX_POINTS = 1000, 366, 1500
 _SCORE = Column("score", "Score", "number")
 TOLD = [Column("kind", "Kind", "state"), Column("text", "What happened", "text")]
 EVIDENCE = [Column("fault", "Fault"), Column("part", "Part"), Column("explanation", "Meaning", "text")]
-EVIDENCE += [*repairs.BOARD, Column("lines", "The kernel's lines", "code")]
+EVIDENCE += [*repairs.BOARD, Column("lines", "Kernel log lines", "code")]
 
 
 def evidence(fault: Any) -> tuple[str | None, ...]:
@@ -39,7 +39,7 @@ def list_page(selection: Selection) -> Page:
     ]
     columns = [NODE, Column("state", "Now", "state"), _SCORE, Column("faults", "Faults", "count")]
     columns += [Column("gpus", "GPUs", "count"), MODEL, ZONE, Column("region", "Region"), Column("mode", "Mode")]
-    table = Table("nodes", "Nodes", columns, rows, "No node fits.")
+    table = Table("nodes", "Nodes", columns, rows, "No node matches.")
     return Page("Nodes", "The worst health score comes first. 0 is best.", (), [table], "/nodes")
 
 
@@ -49,7 +49,7 @@ def page(selection: Selection, name: str) -> Page:
         lead, path = "No daemon has reported from it.", f"/nodes/{quote(name, safe='')}"
         return Page(name, lead, path=path, has_range=False, has_filters=False, notices=[_in_slurm(listed)])
     if not found:
-        raise QueryError(f"No node is named {name[:255]!r}. Nodes lists those that are known.", 404)
+        raise QueryError(f"No node is named {name[:255]!r}. The Nodes page lists the known nodes.", 404)
     [node], now = found, selection.now
     status = records.status_of(node.status)
     selection.usual_range = "all" if node.source == schema.IMPORTED else "30d"
@@ -111,7 +111,7 @@ def _condition(status: Status) -> list[Table]:
     checked = [Column("level", "", "state"), Column("check", "Check"), Column("text", "Finding", "text")]
     return [
         Table("repairs", "Open repairs", [AT, repairs.STAGE, repairs.WHY], open_ones),
-        Table("terms", "What its score is made of", [*scored, Column("advice", "To do", "text")], terms),
+        Table("terms", "Health score breakdown", [*scored, Column("advice", "To do", "text")], terms),
         Table("findings", "Checks", [*checked, Column("fix", "Fix", "text")], findings),
     ]
 

@@ -38,7 +38,11 @@ def page(selection: Selection) -> Page:
             "drains_left",
             "Drains left",
             max(0, limit - used) if limit is not None else None,
-            hint=f"{over:,} faulty nodes wait for one" if over else f"{used:,} of {limit:,} used" if limit else "",
+            hint=f"{over:,} faulty nodes wait to be drained"
+            if over
+            else f"{used:,} of {limit:,} used"
+            if limit
+            else "",
             is_alarm=bool(over or (limit and used >= limit)),
         ),
     ]
@@ -50,14 +54,15 @@ def page(selection: Selection) -> Page:
 def notices(selection: Selection) -> list[str]:
     found, slurm, webhook = [], selection.tasks.get(tasks.SLURM), selection.tasks.get(tasks.WEBHOOK)
     if slurm and slurm.problem and selection.hears_slurm:
-        found.append(f"Slurm was last heard at {in_words(slurm.done_at, 'time')} UTC. {slurm.problem}")
+        found.append(f"Slurm last responded at {in_words(slurm.done_at, 'time')} UTC. {slurm.problem}")
     elif not selection.hears_slurm and any(node.silent_at for node in selection.nodes.values()):
-        cause = slurm.problem if slurm and slurm.problem else "The collector is not asking it."
+        cause = slurm.problem if slurm and slurm.problem else "The collector is not querying Slurm."
         found.append(
-            f"Slurm is not heard, so a node that is down, or that others drained, may count as in service. {cause}"
+            "There is no data from Slurm, so a node that is down, or that others drained, may count as in "
+            f"service. {cause}"
         )
     if webhook and webhook.problem:
-        found.append(f"The webhook fails, and is tried again: {webhook.problem}")
+        found.append(f"Cannot post to the webhook, and will retry: {webhook.problem}")
     return found
 
 
@@ -83,7 +88,7 @@ def out_of_service(selection: Selection, news: records.News) -> Table:
     ]
     columns = [NODE, ZONE, Column("seconds", "Out for", "seconds"), repairs.STAGE, repairs.WHY, Column("by", "By")]
     cells.sort(key=lambda row: (row[3] != repairs.PERSON, row[2] or 0.0))
-    none = "None of the nodes that fit the filter is out." if selection.of_nodes else "No node is out."
+    none = "No node that matches the filter is out of service." if selection.of_nodes else "No node is out of service."
     return Table("out", "Out of service", [*columns, repairs.NEXT], cells, none)
 
 
@@ -129,7 +134,7 @@ def _budgets(news: records.News) -> Table:
 def _troubles(news: records.News, expected: list[Any]) -> Table:
     rows = [(node.name, problem) for node, status in news for problem in status.problems]
     rows += [(node.name, f"Its clock is off by {node.clock_error:+,.0f} s.") for node in expected if node.clock_error]
-    return Table("problems", "Daemons in trouble", [NODE, Column("problem", "Problem", "text")], rows)
+    return Table("problems", "Daemons with problems", [NODE, Column("problem", "Problem", "text")], rows)
 
 
 def _drain_budget(selection: Selection) -> tuple[int, int | None]:

@@ -10,7 +10,7 @@ from slurmrecover.fleet.pages.impact import LOST
 from slurmrecover.fleet.selection import UNKNOWN, Selection
 from slurmrecover.system.text import counted
 
-_JOBS = Column("jobs", "Jobs broken", "count")
+_JOBS = Column("jobs", "Jobs interrupted", "count")
 
 
 def page(selection: Selection) -> Page:
@@ -20,11 +20,11 @@ def page(selection: Selection) -> Page:
     theirs = sum(row[1] for row in repeats.rows)
     figures = [
         Figure("faults", "Faults", len(faults), hint=f"on {counted(len({each.node for each in faults}), 'node')}"),
-        Figure("offenders", "Repeat offenders", len(repeats.rows), hint="nodes with two or more"),
+        Figure("offenders", "Repeat offenders", len(repeats.rows), hint="nodes with two or more faults"),
         Figure("share", "Their share", ratio(theirs, len(faults)), "percent", "of all faults"),
-        Figure("jobs", "Jobs broken", len(broken), hint="counted at each fault"),
+        Figure("jobs", "Jobs interrupted", len(broken), hint="counted at each fault"),
     ]
-    lead = "The nodes that fail again and again, and the hosts and models that break the most jobs."
+    lead = "The nodes that fail repeatedly, and the hosts and models that interrupt the most jobs."
     return Page("Offenders", lead, figures, [repeats, *_breakers(selection, broken)], "/offenders")
 
 
@@ -60,10 +60,14 @@ def _breakers(selection: Selection, broken: list[Any]) -> list[Table]:
         for key in worst
         if isinstance(key, str)
     ]
-    per_hour, none = Column("rate", f"Jobs {trends.RATE}", "number", has_bars=True), "No job was broken."
+    per_hour, none = Column("rate", f"Jobs {trends.RATE}", "number", has_bars=True), "No job was interrupted."
     return [
         Table(
-            "hosts", "Hosts that break the most jobs", [NODE, MODEL, _JOBS._replace(has_bars=True), LOST], hosts, none
+            "hosts",
+            "Hosts that interrupt the most jobs",
+            [NODE, MODEL, _JOBS._replace(has_bars=True), LOST],
+            hosts,
+            none,
         ),
-        Table("models", "Models that break the most jobs", [MODEL, _JOBS, per_hour, LOST], models, none),
+        Table("models", "Models that interrupt the most jobs", [MODEL, _JOBS, per_hour, LOST], models, none),
     ]

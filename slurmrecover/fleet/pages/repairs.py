@@ -20,10 +20,10 @@ PERSON, _WAITING = "needs a person", "waiting"
 _NEXT = {
     "kept-out": "See slurmrecover report, repair it, and run slurmrecover release.",
     "withheld": "Its mode or its config keeps the daemon from repairing it.",
-    "awaiting-budget": "It is still in service, and is drained when the budget has room.",
+    "awaiting-budget": "It is still in service, and will be drained when the drain budget allows.",
     "awaiting-idle": "It is repaired when its jobs have ended.",
     "awaiting-link": "Check the cable. The node returns when the port is up.",
-    "reset-when-idle": "It is reset when the GPU falls idle.",
+    "reset-when-idle": "It is reset once the GPU is idle.",
 }
 
 
@@ -38,7 +38,7 @@ def reason_of(repair: Repair) -> str:
 
 def words_of(repair: Repair) -> tuple[str, str, str]:
     """Its stage, why it is open, and what comes next."""
-    return stage_of(repair), reason_of(repair), _NEXT.get(repair.fault.phase, "The daemon is at it.")
+    return stage_of(repair), reason_of(repair), _NEXT.get(repair.fault.phase, "The daemon is repairing it.")
 
 
 def needs_admin(repair: Repair) -> bool:
@@ -104,5 +104,5 @@ def page(selection: Selection) -> Page:
         Table("checks", "Failed checks without an open repair", checks, failing),
         _replaced(selection),
     ]
-    lead = "What needs a person comes first, and of that the oldest."
+    lead = "Repairs that need a person come first, oldest first."
     return Page("Repairs", lead, figures, parts, "/repairs", has_range=False, is_live=True)

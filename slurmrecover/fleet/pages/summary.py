@@ -36,7 +36,7 @@ def _faults_before(selection: Selection) -> list[Figure]:
     since = selection.since - (selection.now - selection.since)
     earlier = (faults.c.at >= since, faults.c.at < selection.since, *selection.among(faults))
     [(count,)] = selection.rows(sql.select(sql.func.count()).select_from(faults).where(*earlier))
-    return [Figure("faults_before", "Faults before", count, hint="in as long a time")]
+    return [Figure("faults_before", "Faults before", count, hint="in the previous period")]
 
 
 def _users(selection: Selection) -> Table:

@@ -70,17 +70,22 @@ def page(selection: Selection) -> Page:
     total = sum(each.hours for each in hours)
     figures = [
         Figure("faults", "Faults", len(faults), hint=f"on {counted(len({each.node for each in faults}), 'node')}"),
-        Figure("gpu_hours", "GPU-hours", total, "number", "that were watched"),
+        Figure("gpu_hours", "GPU-hours", total, "number", "monitored"),
         Figure("rate", "Fault rate", rate(len(rated), total), "number", RATE),
         Figure("hours_between", "Between faults", ratio(total, len(rated)), "number", "GPU-hours"),
     ]
     tables = [_by_group(name, faults, rated, hours) for name in GROUPS]
     parts: list[Part] = [*_charts(selection, by, faults, rated, hours), *tables, _by_kind(faults)]
-    lead = "A fault is an incident that called for an action or broke a job. Drills and programs' own bugs are not."
+    lead = (
+        "A fault is an incident that needed an action or interrupted a job. Drills and application bugs are not "
+        "counted."
+    )
     found = Page("Failure trends", lead, figures, parts, "/trends", switches={"by": GROUPS})
     if unrated := len(faults) - len(rated):
         fix = "To get rates, import them with --fleet-size, and choose whole days and no node name here."
-        found.notices.append(f"{unrated:,} imported faults are in no rate, since their GPU-hours are unknown. {fix}")
+        found.notices.append(
+            f"{unrated:,} imported faults are left out of the rates, since their GPU-hours are unknown. {fix}"
+        )
     return found
 
 
@@ -145,7 +150,10 @@ def _charts(selection: Selection, by: str, faults: Sequence[Any], rated: list[An
     ]
     notes = [f"The {_MAX_LINES} largest of {len(watched)}."] * (len(watched) > _MAX_LINES)
     if top := _top(points):
-        notes.append("▲ is off the scale, as one fault in few GPU-hours is. The tables have each rate's interval.")
+        notes.append(
+            "▲ is off the scale, which one fault in few GPU-hours can cause. The tables give each rate's confidence "
+            "interval."
+        )
     if rated or not faults:
         return [Chart(f"Fault rate each {each_period}", RATE, list(periods), rates, top=top, note=" ".join(notes))]
     totals = Counter(int(each.at - first) // span for each in faults)

@@ -33,7 +33,7 @@ class Database:
         self.name = url.set(query={}, database=url.database and readable(url.database)).render_as_string()
         self._is_sqlite = url.drivername == "sqlite"
         if self._is_sqlite and must_exist and not os.path.exists(url.database or ""):
-            raise DatabaseError(f"There is no database {url.database}; give --db what the collector has.")
+            raise DatabaseError(f"There is no database {url.database}; give the same --db as the collector uses.")
         options = {"timeout": 30} if self._is_sqlite else {"connect_timeout": 10, "options": "-c jit=off"}
         self._engine = sql.create_engine(url, connect_args=options, pool_pre_ping=True, hide_parameters=True)
         if self._is_sqlite:

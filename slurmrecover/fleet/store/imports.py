@@ -49,7 +49,7 @@ def undo(connection: sql.Connection, number: int | None) -> tuple[int, list[int]
     """By default the last one. Returns its number, and those of the imports that are in force again."""
     numbers = [each.id for each in in_force(connection)]
     if not numbers or number not in (None, *numbers):
-        raise SlurmRecoverError(f"No import {f'{number} ' * bool(number)}is in force; see slurmrecover fleet imports.")
+        raise SlurmRecoverError(f"No import {f'{number} ' * bool(number)}is active; see slurmrecover fleet imports.")
     number = number or numbers[-1]
     restoring = imports.update().where(imports.c.replaced_by == number).values(replaced_by=None)
     restored = sorted(connection.scalars(restoring.returning(imports.c.id)))

@@ -39,7 +39,7 @@ class Intake:
 
     async def store(self, report: Report, size: int) -> Receipt:
         if self._waiting_bytes > _MAX_WAITING_BYTES:
-            raise DatabaseError("The database is too far behind.")
+            raise DatabaseError("The database cannot keep up with the reports.")
         self._waiting_bytes += size
         stored: asyncio.Future[Receipt] = asyncio.get_running_loop().create_future()
         self._queue.put_nowait((report, size, stored))

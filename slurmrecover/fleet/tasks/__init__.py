@@ -11,7 +11,7 @@ SLURM, WEBHOOK = "slurm", "webhook"
 
 
 def in_words(error: Exception) -> str:
-    return str(error) if isinstance(error, SlurmRecoverError) else f"slurmrecover met an internal error ({error!r})."
+    return str(error) if isinstance(error, SlurmRecoverError) else f"slurmrecover hit an internal error ({error!r})."
 
 
 def note_problem(database: Database, task: str, problem: str) -> None:

@@ -38,7 +38,9 @@ async def diagnose(uuids: Sequence[str], timeout: float) -> None:
     if done.status == _ISOLATE or (done.status in (0, _FAILED) and set(failed) - _OF_THE_SETUP):
         raise GpuError(f"dcgmi diag fails its test {printable(', '.join(failed), 200)}")
     if done.status or failed:
-        raise ToolError(f"it finds fault with the setup ({', '.join(failed)})" if failed else tools.words_of(done))
+        raise ToolError(
+            f"it reports a problem with the software setup ({', '.join(failed)})" if failed else tools.words_of(done)
+        )
 
 
 def failed_tests(table: str) -> list[str]:

@@ -32,7 +32,7 @@ def list_gpus(paths: Paths, timeout: float = Gpus().read_timeout) -> list[Gpu]:
         return _listings[paths].result(timeout)
     except futures.TimeoutError:
         raise DriverHungError(
-            f"The NVIDIA driver has not given its list of GPUs within {timeout:g} s; reboot the node."
+            f"The NVIDIA driver did not list its GPUs within {timeout:g} s; reboot the node."
         ) from None
 
 
@@ -76,8 +76,8 @@ def _read_amd(render_node: Path, sysfs: Path) -> Gpu:
 
     if (mode := attribute("current_compute_partition", "SPX")) != "SPX":
         raise SlurmRecoverError(
-            f"The AMD GPU {device.name} is partitioned ({mode}), and its parts cannot be told apart; "
-            "put it into SPX mode, or use only slurmrecover scan on this node."
+            f"The AMD GPU {device.name} is partitioned ({mode}), and its partitions cannot be told apart; put it "
+            "into SPX mode, or use only slurmrecover scan on this node."
         )
     pci, minor = device.name.rpartition(".")[0], int(render_node.name.removeprefix("renderD"))
     identity, model = attribute("unique_id", pci), attribute("product_name", "AMD GPU")

@@ -76,7 +76,7 @@ class Rungs:
         try:
             has_run = await subprocesses.has_run(receipt, self._timeout)
         except asyncio.TimeoutError:
-            raise GpuError("the attempt from before the daemon's restart does not end") from None
+            raise GpuError("an attempt from before the daemon's restart is still running") from None
         with contextlib.suppress(GpuError):  # what the last rung could not restore, this one may cure
             await self.restore_holders()
         return has_run
@@ -100,6 +100,6 @@ class Rungs:
                 return plan
             await asyncio.sleep(_PAUSE_SECONDS * bool(tries_left))
         if self._probe_pid() in plan.strangers:
-            raise GpuError("our own NVML probe is stuck in the driver")
+            raise GpuError("the daemon's own NVML probe is stuck in the driver")
         jobs = frozenset(filter(None, map(processes.job_of, plan.strangers)))
         raise GpuHeldError(f"it is held by {clearance.named(plan.strangers)}", jobs)

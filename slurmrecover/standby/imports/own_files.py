@@ -27,7 +27,7 @@ def read_own_files(plan: dict[str, Any], imports: Imports) -> tuple[set[str], Us
                 is_installed, roots = False, roots | {entry} - {"torch"}
             if not modules.is_installed(spec):
                 if entry in sys.modules:
-                    raise NoStandbyError(f"{spec.origin} has the name of a module of Python's own")
+                    raise NoStandbyError(f"{spec.origin} has the same name as a standard library module")
                 roots.add(entry)
         if root_of(entry) in roots and (spec := modules.find(entry)) and spec.origin:
             files[entry] = spec.origin
@@ -40,5 +40,5 @@ def read_own_files(plan: dict[str, Any], imports: Imports) -> tuple[set[str], Us
     sources = {name: process.read(files[name]) for name in order if not files[name].endswith((".so", ".pyc"))}
     packages = {name: name if file.endswith("__init__.py") else name.rpartition(".")[0] for name, file in files.items()}
     if (code := UserCode(sources, packages)).calls_putenv:
-        raise NoStandbyError("your code calls os.putenv, which cannot be followed; assign to os.environ")
+        raise NoStandbyError("your code calls os.putenv, which a standby cannot track; assign to os.environ instead")
     return roots, code

@@ -157,7 +157,7 @@ class Preloader:
         if name == "mpi4py.MPI":
             self._refuse("starts MPI on import")
         if root in self._own_roots or not modules.is_installed(spec):
-            self._refuse(f"is among your own files, and {self._entry} imports it")
+            self._refuse(f"is one of your own files, and {self._entry} imports it")
         if self._before.has_asked_for_rank and not modules.is_standard(name):
             self._refuse("is imported by only some ranks")
         if self._user_code.replaces_modules and root not in self._roots and not modules.is_standard(name):
@@ -209,7 +209,7 @@ class Preloader:
             self.effects.defer(set_rank)
             read -= frameworks.RANK_VARIABLES
         if not self.effects.collect_draws():
-            self._refuse("seeds the random numbers on import")
+            self._refuse("seeds a random number generator on import")
         for name in sorted(read):
             if PER_TASK(name) or name in self._unsure:
                 self._refuse(f"reads {name} on import")
@@ -239,7 +239,7 @@ class Preloader:
         """A task that starts cold needs about as much as this process."""
         size = max(_LEAST_ROOM, int(process.status()[b"RssAnon"].split()[0]) << 10)
         if why := memory.why_no_room(size, memory.find_limits(1, environment=self._plan["slurm"]), "the imports"):
-            raise NoStandbyError(f"memory is short: {why}")
+            raise NoStandbyError(f"not enough memory: {why}")
 
     def _give_way(self) -> None:
         """A low priority could not be raised for the ranks. So it sleeps whenever it has had to wait for a CPU."""

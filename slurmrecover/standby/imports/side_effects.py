@@ -24,14 +24,14 @@ def look() -> dict[str, object]:
     return {
         "keeps a file or a socket open": [each for each in library_files().values() if not _SHAREABLE(each)],
         "starts a thread": _threads(),
-        "handles a signal": list(map(_signal.getsignal, NAMED_SIGNALS)),
-        "changes the working folder": os.getcwd(),
-        "binds the process": os.sched_getaffinity(0),
+        "installs a signal handler": list(map(_signal.getsignal, NAMED_SIGNALS)),
+        "changes the working directory": os.getcwd(),
+        "sets the CPU affinity": os.sched_getaffinity(0),
         "replaces the standard streams": (id(sys.stdin), id(sys.stdout), id(sys.stderr)),
-        "fixes the start method of multiprocessing": [getattr(context, "_actual_context", None)],
+        "sets the start method of multiprocessing": [getattr(context, "_actual_context", None)],
         "sets up logging": (logging.root.level, logging.root.handlers[:]),
-        "uses NumPy's random numbers": numpy and ((state := numpy.get_state())[2], state[1][0]),
-        "seeds PyTorch's random numbers": torch and torch.initial_seed(),
+        "uses NumPy's random number generator": numpy and ((state := numpy.get_state())[2], state[1][0]),
+        "seeds PyTorch's random number generator": torch and torch.initial_seed(),
     }
 
 

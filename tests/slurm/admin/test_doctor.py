@@ -38,9 +38,9 @@ def test_a_sound_node_has_no_finding_and_each_broken_link_has_one(make_cluster, 
 
     assert found.keys() == {"prolog", "output", "epilog", "numbering", "clock", "daemon"}
     assert "make this the first command of /run/sandbox/bin/slurm-prolog" in found["prolog"].lower()
-    assert "kills processes before our hook" in found["epilog"]
-    assert "gives the node 4 GPUs, but 3 are numbered" in found["numbering"]
-    assert "s off the controller's" in found["clock"] and "paused" in found["daemon"]
+    assert "kills the job's processes before the slurmrecover hook" in found["epilog"]
+    assert "gives the node 4 GPUs, but gres.conf or gpus.gres_order lists 3" in found["numbering"]
+    assert "differs from the controller's by" in found["clock"] and "paused" in found["daemon"]
 
 
 def test_slurms_settings_and_the_gpus_holders_are_judged_also_without_a_daemon(make_cluster):
@@ -58,7 +58,7 @@ def test_slurms_settings_and_the_gpus_holders_are_judged_also_without_a_daemon(m
     assert complaints(cluster).keys() == found.keys() - {"reset", "consent"}
 
     cluster.reconfigure(repair={"holders": ["nvidia-persistenced", "module:nvidia_drm", "nvidia-dgcm"]})
-    assert "lists nvidia-dgcm, which is not active" in complaints(cluster)["reset"]
+    assert "lists nvidia-dgcm, which is not running" in complaints(cluster)["reset"]
 
     cluster.reconfigure(repair={"check": "/usr/bin/nope {gpus}"}, webhook={"url_file": "/none"})
     assert all(key in complaints(cluster)["config"] for key in ("repair.check", "webhook.url_file"))

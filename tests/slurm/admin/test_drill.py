@@ -39,7 +39,7 @@ def test_a_nodes_drill_recovers_its_own_job_and_touches_no_device_or_other_job(m
 def test_a_drill_fails_when_the_epilog_is_missing_and_is_refused_during_a_pause(make_cluster):
     cluster = make_cluster(nodes=1)
     cluster.output("slurmrecover", "pause")
-    assert "as the mode is paused" in cluster.run("slurmrecover", "drill").stderr
+    assert "here: the mode is paused" in cluster.run("slurmrecover", "drill").stderr
     cluster.output("slurmrecover", "resume")
     assert "give sbatch more options" in cluster.run("slurmrecover", "drill", "--", "--partition=none").stderr
     assert cluster.output("squeue", "--noheader", "--states=all") == ""

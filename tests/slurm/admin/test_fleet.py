@@ -79,14 +79,14 @@ def test_an_outage_on_either_side_loses_nothing_and_explain_hears_from_the_colle
         cluster.wait_for_event("job.requeue-withheld")
         wait_for(lambda: "Cannot send reports" in "".join(cluster.status().problems))
         told = cluster.output("slurmrecover", "explain", job, node="n2")
-        assert "collector was not heard" in told and "Xid 48" not in told
+        assert "Could not reach the fleet collector" in told and "Xid 48" not in told
         cluster.crash_daemon()
 
         dashboard.start_collector(cluster, tmp_path / "db")
 
         wait_for(lambda: timeline() == [event.text for event in cluster.events()])
         told = cluster.output("slurmrecover", "explain", job, node="n2")
-        assert "Xid 48" in told and "Would have requeued" in told and "not heard" not in told
+        assert "Xid 48" in told and "Would have requeued" in told and "Could not reach" not in told
 
 
 WEBHOOK = "http://127.0.0.1:8099/"

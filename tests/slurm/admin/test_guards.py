@@ -286,7 +286,7 @@ def test_a_wrong_config_keeps_the_old_one_and_a_right_one_takes_effect(make_clus
     ran = reload(acting + "gpus: {poll_interval: 1}")
 
     assert ran is None or ran.stdout.startswith("Reloaded the config. Changes under gpus need a restart.\n")
-    assert ran is None or "is taken up now: Xid 48" in ran.stdout
+    assert ran is None or "is handled now: Xid 48" in ran.stdout
     cluster.wait_for_event("daemon.needs-restart", saying="gpus")
     cluster.wait_for_event("node.resumed")
     assert (cluster.status().mode, cluster.resets(), cluster.drain_reason()) == ("act", [1, 0, 0, 0], "")

@@ -90,7 +90,7 @@ def test_two_nodes_are_evacuated_under_ddp_listed_and_released(make_cluster):
     assert [len(each["incidents"]) for each in lines(succeeds(cluster, "status", "n[1-3]", "--json"))] == [0, 1, 0]
     (cluster.folder / "bad-n2").unlink()
     assert "n2: The node is back in service." in succeeds(cluster, "release", "n2")
-    assert succeeds(cluster, "nodes") == "No node is out.\n"
+    assert succeeds(cluster, "nodes") == "No node is out of service.\n"
     cluster.assert_nothing_left_behind()
 
 
@@ -118,7 +118,7 @@ def test_an_evacuation_leaves_other_drains_and_the_jobs_that_cannot_save(make_cl
     cluster.output("slurmrecover", "resume")
     done = head(cluster, "release", "n1", "n2", "n3")
 
-    assert done.returncode == 1 and re.fullmatch(r"Error: n3: ssh has failed .*No route to host.*\n", done.stderr)
+    assert done.returncode == 1 and re.fullmatch(r"Error: n3: ssh failed .*No route to host.*\n", done.stderr)
     assert list(out(cluster)) == ["n3"]
     (cluster.folder / "bad-n2").write_text("a fan is missing")
     succeeds(cluster, "evacuate", "n2", "--reason", "fans")
@@ -152,6 +152,33 @@ def test_a_job_that_is_still_starting_is_moved_once_it_can_save(make_cluster):
 
     cluster.wait_for_output(job, "run 1 did")
     assert_no_step_redone(cluster, job)
+
+
+@pytest.mark.slow
+def test_a_repaired_node_is_not_said_to_be_in_service_while_it_is_reserved_for_maintenance(make_cluster):
+    cluster = make_cluster(nodes=2)
+    (cluster.folder / "bad").touch()
+    check = ["slurmrecover", "fault", "/scratch", "--action", "drain", "--", "test", "!", "-e", f"{INSIDE}/bad"]
+    cluster.run(*check)
+    cluster.wait_for_event("alert.stays-out")
+    succeeds(cluster, "evacuate", "n1", "--reason", "fans")
+
+    (cluster.folder / "bad").unlink()
+    cluster.run(*check)
+
+    assert "its maintenance reservation keeps jobs off it" in cluster.wait_for_event("node.resumed").text
+    assert "The node is back in service." in succeeds(cluster, "release", "n1")
+
+
+@pytest.mark.slow
+def test_an_array_task_has_one_name_in_all_events(make_cluster):
+    cluster = make_cluster(nodes=2)
+    job = start_saving(cluster, "--array=7")
+
+    cluster.break_gpu("contained-ecc")
+
+    assert f"job {job}_7's snapshot" in cluster.wait_for_event("job.flushed").text
+    assert cluster.wait_for_event("job.resumed", "n2").text.startswith(f"Job {job}_7 finished its first step")
 
 
 @pytest.mark.slow
@@ -251,7 +278,7 @@ def test_each_way_for_a_node_to_be_out_is_listed(make_cluster):
         names[2]: ("reserved", "the reservation cables"),
     }
     refused = head(cluster, "release", "n1")
-    assert refused.returncode == 1 and "stays out for another's reason (new kernel)" in refused.stderr
+    assert refused.returncode == 1 and "slurmrecover did not drain it (new kernel)" in refused.stderr
 
 
 def test_a_failing_site_check_moves_a_job_and_its_passing_returns_the_node(make_cluster):
@@ -374,7 +401,7 @@ def test_an_owner_who_asked_slurm_for_mail_hears_of_a_recovery_and_a_hold(make_c
     wait_for(lambda: "is held" in (tmp_path / "mails").read_text())
     requeued, held = re.findall(".*slurmrecover.*", (tmp_path / "mails").read_text())
     assert re.match(rf"ada@example.org .* job {job} was requeued; .* the switch is down", requeued)
-    assert re.match(rf"ada@example.org .* job {job} is held, .*scontrol release {job}", held)
+    assert re.match(rf"ada@example.org .* job {job} is held after .*scontrol release {job}", held)
     assert sorted(cluster.output("squeue", "--noheader", "--format=%i").split()) == [job, silent]
 
 

@@ -48,5 +48,5 @@ def test_a_node_is_reached_through_a_login_shell_that_prints(make_cluster, tmp_p
     environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     done = subprocess.run(["unshare", "--mount", "sh", "-ec", script], capture_output=True, text=True, env=environment)
 
-    assert "n2: ssh has failed (root@n2: Permission denied" in done.stderr and "without a password" in done.stderr
+    assert "n2: ssh failed (root@n2: Permission denied" in done.stderr and "without a password" in done.stderr
     assert (done.returncode, json.loads(done.stdout)["node"]) == (1, "n1")

@@ -110,7 +110,7 @@ def test_a_slow_reset_is_not_waited_for_while_another_node_is_free(make_cluster)
     cluster.break_gpu("contained-ecc")
 
     assert places(cluster, 0, 1, run=1) == ["n2"]
-    assert "another node is free sooner" in cluster.read(f"{job}.out")
+    assert "a requeue is faster" in cluster.read(f"{job}.out")
 
 
 @pytest.mark.extended
@@ -139,7 +139,7 @@ def test_a_node_that_is_lost_before_the_launcher_starts_has_the_job_requeued(clu
     cluster.output("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=lost")
     (cluster.folder / "go").touch()
 
-    cluster.wait_for_output(job, "has lost a node before its step began")
+    cluster.wait_for_output(job, "lost a node before its job step started")
     wait_for(lambda: cluster.field(job, "State") == "PENDING")
     assert cluster.field(job, "RestartCnt") == "1"
 
@@ -160,7 +160,7 @@ def test_a_restart_that_slurm_refuses_becomes_a_requeue(cluster):
 
     cluster.break_gpu("contained-ecc", "n2")
 
-    cluster.wait_for_output(job, "Slurm makes no new step in this job")
+    cluster.wait_for_output(job, "Slurm refuses to start a new job step in this job")
     wait_for(lambda: (cluster.field(job, "State"), cluster.field(job, "RestartCnt")) == ("PENDING", "1"))
 
 
@@ -175,7 +175,7 @@ def test_after_a_refused_restart_no_requeue_is_expected_of_a_daemon_that_answers
     cluster.signal_daemon("n2", signal.SIGSTOP)
     (cluster.folder / "saved").touch()
 
-    cluster.wait_for_output(job, "Slurm makes no new step in this job")
+    cluster.wait_for_output(job, "Slurm refuses to start a new job step in this job")
     wait_for(lambda: cluster.field(job, "RestartCnt") == "1", 30)
     cluster.signal_daemon("n2", signal.SIGCONT)
     cluster.wait_until_settled("n2")

@@ -61,7 +61,7 @@ def test_five_faults_in_a_row_end_bit_identical_though_one_finds_the_standby_war
         (cluster.folder / "hold").touch() if fault == 2 else None
         cluster.break_gpu("contained-ecc", node=nodes[fault % 2])
         if fault == 3:
-            cluster.wait_for_output(job, r"the tasks on \S+ start cold: the standby is still warming")
+            cluster.wait_for_output(job, r"the tasks on \S+ start cold: the standby is still importing")
             (cluster.folder / "hold").unlink()
         kinds, nodes = launch(cluster, job, fault)
         assert set(kinds) == {"cold" if fault == 3 else "warm"}

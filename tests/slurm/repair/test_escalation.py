@@ -275,6 +275,7 @@ def test_a_link_that_stays_down_fails_the_verification(make_cluster):
 
     refused = cluster.run("slurmrecover", "release")
     assert refused.returncode == 1 and "NVLinks did not come up" in refused.stderr
+    assert (refused.stdout + refused.stderr).count("NVLinks did not come up") == 1
     assert cluster.drain_reason().startswith("slurmrecover:")
 
 
@@ -300,7 +301,7 @@ def test_the_sites_check_decides_whether_the_node_returns(make_cluster):
     wait_for_return(cluster, times=2)
     assert cluster.read("checked").split() == [uuids[0], *[uuids[1]] * 3]
 
-    assert "Nothing of slurmrecover's keeps n1 out." in cluster.output("slurmrecover", "release")
+    assert "slurmrecover is not keeping n1 out of service." in cluster.output("slurmrecover", "release")
     cluster.output(*ADMINS_DRAIN)
     cluster.output("slurmrecover", "release")
     assert cluster.drain_reason() == "new fans"
@@ -338,7 +339,7 @@ def test_a_repeat_on_one_gpu_is_quarantined_across_reboots_until_it_is_swapped(m
 @pytest.mark.extended
 def test_the_report_has_what_a_vendor_asks_for(make_cluster):
     cluster = make_cluster(nodes=1)
-    assert "No part of this node is known to be at fault." in cluster.output("slurmrecover", "report")
+    assert "No component of this node has a known fault." in cluster.output("slurmrecover", "report")
     worn, lost = cluster.gpus("n1")[1:3]
     cluster.break_gpu("contained-ecc", gpu=1)
     wait_for_return(cluster)

@@ -64,7 +64,7 @@ def test_each_ailment_shows_under_its_own_term(make_cluster):
         failed = [each["check"] for each in json.loads(checked.stdout)["findings"] if each["level"] == "failure"]
         assert (failed, checked.returncode) == (([check], 1) if check else ([], 0))
         if name == "firmware-drift":
-            assert "different versions" in cluster.run("slurmrecover", "golden", "capture").stderr
+            assert "different VBIOS versions" in cluster.run("slurmrecover", "golden", "capture").stderr
         cluster.break_gpu("mended", gpu=gpu)
 
     cluster.break_gpu("ecc-storm", gpu=3)

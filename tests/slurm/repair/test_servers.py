@@ -118,7 +118,7 @@ def test_a_setup_that_dcgm_dislikes_is_no_fault_but_a_dead_fabric_manager_is(mak
     cluster.break_gpu("contained-ecc")
 
     cluster.wait_for_event("node.resumed")
-    assert cluster.events_of("node.verified", saying="the setup (Persistence Mode)")
+    assert cluster.events_of("node.verified", saying="the software setup (Persistence Mode)")
     assert not services(cluster)[PERSISTENCED]
 
     cluster.output("systemctl", "stop", "nvidia-fabricmanager")

@@ -286,7 +286,7 @@ def test_a_wrong_line_for_slurm_is_named(tmp_path, run_cli):
 @pytest.mark.parametrize(
     ("obstacle", "words"),
     [
-        ("echo 0 > /proc/sys/user/max_user_namespaces", "needs user namespaces, which are switched off"),
+        ("echo 0 > /proc/sys/user/max_user_namespaces", "needs user namespaces, which are disabled"),
         ("mount --bind /dev/null /proc/version", "where parts of /proc are covered"),
     ],
     ids=["no user namespaces", "a container's /proc"],

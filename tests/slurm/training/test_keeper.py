@@ -85,7 +85,9 @@ def test_ranks_beyond_the_sites_limit_get_a_keeper_of_their_own(make_cluster):
 
     said = cluster.run("srun", cluster.python, "-c", script).stderr.splitlines()
 
-    assert "the end of the job" in said[0] and "only a crash of this process, because its keeper serves only" in said[1]
+    assert (
+        "the end of the job" in said[0] and "only a crash of this process, because its keeper accepts only" in said[1]
+    )
 
 
 def test_a_flush_gets_time_for_its_bytes_at_the_measured_bandwidth():

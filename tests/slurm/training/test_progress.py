@@ -76,7 +76,7 @@ def test_a_hang_with_no_kernel_line_restarts_the_whole_job_and_drains_nothing(cl
 
     nodes_of_start(cluster, job, 1)
     [hang] = explanation(cluster, job)["interruptions"]
-    assert hang["hang"] and re.match(r"rank 1 on n2 is short of the collective", hang["cause"])
+    assert hang["hang"] and re.match(r"rank 1 on n2 is missing from the collective", hang["cause"])
     [report] = cluster.folder.glob("ckpt/hangs/*.txt")
     assert "in deadlock" in report.read_text() and "rank 0 on n1" in report.read_text()
     assert not re.search("DRAIN|Created reservation|priority to 4294967293", cluster.controller_log())
@@ -92,7 +92,7 @@ def test_a_node_that_falls_silent_is_found_and_replaced_and_a_suspension_is_no_h
 
     cluster.freeze("n2")
 
-    cluster.wait_for_output(job, "HANG: .* rank 1 gave no answer")
+    cluster.wait_for_output(job, "HANG: .* rank 1 did not respond")
     assert nodes_of_start(cluster, job, 1) == ["n1", "n3"]
     assert "DRAIN" not in cluster.controller_log() and cluster.field(job, "RestartCnt") == "0"
 
@@ -109,7 +109,7 @@ def test_explain_names_the_straggler_and_shows_a_spike_beside_another_nodes_even
     (cluster.folder / "spike").touch()
     wait_for(lambda: {"loss-spike", "hardware"} <= {each["kind"] for each in explanation(cluster, job)["sightings"]})
     (cluster.folder / "hang").touch()
-    cluster.wait_for_output(job, "left as it is")
+    cluster.wait_for_output(job, "left running")
 
     assert (slow["kind"], slow["rank"], slow["node"], slow["gpu"]) == ("straggler", 1, "n2", cluster.gpus("n2")[0].uuid)
     assert [each.slowdown is not None for each in cluster.status("n2").gpus] == [True, False, False, False]
