@@ -269,6 +269,8 @@ class Unflattener:
 
     def _plan_children(self, live: Any, saved: dict[Any, Any] | list[Any], path: str, own: bool) -> Finish:
         """Replaces each node in `saved` by its value. Plain data needs no plan unless it goes into a live object."""
+        if plain_data.is_flat(saved) and (live is None or plain_data.is_flat(live)):
+            return _constant(saved)
         mutable = {key: item for key, item in values.children(live) if not _is_constant(item)}
         pending = {}
         for key, item in saved.items() if isinstance(saved, dict) else enumerate(saved):
