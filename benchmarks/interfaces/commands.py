@@ -30,6 +30,7 @@ print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).
 class Command(NamedTuple):
     title: str
     words: list[str]
+    before: list[str] | None = None  # a command that is not timed
 
 
 Cases = Iterator[tuple[Command, Command]]  # ours and its peer, in a folder that holds their input
@@ -111,8 +112,9 @@ def _write_steps(folder: Path, count: int) -> None:
 def _steps(folder: Path) -> Cases:
     for count in (2, 300):
         apart(_write_steps, folder, count)
-        for line in ("list ckpt", "pin ckpt 1", "unpin ckpt 1", "rollback ckpt 1"):
-            yield _ours(f"checkpoint {line}", f"{count} steps"), _NUMPY
+        lines = ("list ckpt", "pin ckpt 1", "unpin ckpt 1", "rollback ckpt 1")
+        listing, pin, unpin, rollback = (_ours(f"checkpoint {line}", f"{count} steps") for line in lines)
+        yield from ((each, _NUMPY) for each in (listing, pin, unpin._replace(before=pin.words), rollback))
         shutil.rmtree(folder / "ckpt")
 
 
@@ -159,6 +161,8 @@ def run(folder: Path, names: list[str], rounds: int) -> None:
 
 
 def _cost(folder: Path, command: Command) -> Cost:
+    if command.before:
+        subprocess.run(command.before, cwd=folder, capture_output=True, check=True)
     quieten(folder)
     timer = [sys.executable, "-c", _TIMER, *command.words]
     result = subprocess.run(timer, cwd=folder, env=os.environ | {"LC_ALL": "C"}, capture_output=True, text=True)
