@@ -23,7 +23,7 @@ def page(selection: Selection) -> Page:
         impact.interruptions(selection, hits, "jobs", "Jobs", none),
         Table("nodes", "Nodes", [NODE, Column("state", "Now", "state"), MODEL, ZONE], rows, "No node matches."),
     ]
-    lead = f"What fits “{words}”." if words else "All nodes, and the latest jobs that were interrupted."
+    lead = f"Results for “{words}”." if words else "All nodes, and the latest jobs that were interrupted."
     shown = sorted(parts, key=lambda part: not part.rows)
     found = Page("Search", lead, (), shown, "/find", has_range=False, has_filters=False)
     if jobs.is_job_id(words) and _is_one_job(selection, words, hits):

@@ -49,7 +49,7 @@ def page(selection: Selection) -> Page:
         Table(
             "unlike",
             "Differ from similar nodes",
-            [NODE, MODEL, PART, VERSION, Column("usual", "Most have")],
+            [NODE, MODEL, PART, VERSION, Column("usual", "Most common")],
             sorted(odd),
         ),
         Table(

@@ -173,7 +173,8 @@ def test_a_repaired_node_is_not_said_to_be_in_service_while_it_is_reserved_for_m
 @pytest.mark.slow
 def test_an_array_task_has_one_name_in_all_events(make_cluster):
     cluster = make_cluster(nodes=2)
-    job = start_saving(cluster, "--array=7")
+    job = cluster.submit(f"srun {sys.executable} -u {JOBS / 'ailing.py'} 1", "--array=7")
+    cluster.wait_for_output(job, "did step 5\n")
 
     cluster.break_gpu("contained-ecc")
 
@@ -294,7 +295,7 @@ def test_a_failing_site_check_moves_a_job_and_its_passing_returns_the_node(make_
     cluster.wait_for_output(job, "run 1 did")
     assert_no_step_redone(cluster, job)
     assert cluster.drain_reason().startswith("slurmrecover: Site check on the node (/scratch): Stale file handle;")
-    assert "known" in cluster.run(*check).stdout and len(cluster.events_of("alert.stays-out")) == 1
+    assert "already open" in cluster.run(*check).stdout and len(cluster.events_of("alert.stays-out")) == 1
     assert not out(cluster)["n1"]["needs_person"]
     (cluster.folder / "bad-n1").unlink()
     cluster.output(*check)

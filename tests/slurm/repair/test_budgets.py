@@ -116,7 +116,7 @@ def test_one_command_pauses_the_whole_cluster_and_another_has_its_faults_taken_u
     cluster.wait_for_event("node.resumed")
     cluster.wait_until_settled()
     assert (drained(cluster), cluster.resets()) == (set(), [1, 0, 0, 0])
-    assert "With mode: act" in cluster.output("slurmrecover", "status")
+    assert "mode act" in cluster.output("slurmrecover", "status")
     cluster.assert_nothing_left_behind()
 
 
