@@ -112,7 +112,7 @@ class Node:
 
     @property
     def is_serving(self):
-        return bool(self.processes("slurmd", "system.slice/slurmd.service") and self.daemon())
+        return bool(self.processes("slurmd", "system.slice/slurmd.service/**") and self.daemon())
 
     def daemon(self):
         return self.processes("slurmrecover\0daemon", "system.slice/slurmrecover.service")[:1]
