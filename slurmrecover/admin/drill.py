@@ -24,6 +24,7 @@ from slurmrecover.protocol import client
 from slurmrecover.protocol import daemon as wire
 from slurmrecover.slurm.commands import SlurmCommands
 from slurmrecover.slurm.errors import SlurmError
+from slurmrecover.slurm.programs import SHARES_MEMORY
 from slurmrecover.system.text import printable
 
 _LOOK_SECONDS = 0.3
@@ -161,7 +162,16 @@ class Drill:
             ]:
                 client.ask(wire.Drill(job.id), wire.Done)
                 return
-        step = ("--overlap", f"--jobid={job.id}", "--nodes=1", "--ntasks=1", "--chdir=/", "--mpi=none", "--quiet")
+        step = (
+            "--overlap",
+            SHARES_MEMORY,
+            f"--jobid={job.id}",
+            "--nodes=1",
+            "--ntasks=1",
+            "--chdir=/",
+            "--mpi=none",
+            "--quiet",
+        )
         trigger = (sys.executable, "-I", "-m", "slurmrecover", "drill", "--trigger", str(job.id))
         # The drill kills this step with the others, so its status says nothing.
         done = await self._slurm.programs.run("srun", *step, *trigger, tolerate=".|^$", through=as_user(job.uid, []))

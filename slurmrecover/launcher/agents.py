@@ -25,6 +25,7 @@ from slurmrecover.launcher.machine import SILENT_SECONDS, Reported
 from slurmrecover.launcher.state import AgentStatus, Command
 from slurmrecover.protocol import daemon as wire
 from slurmrecover.slurm.hostlist import compress
+from slurmrecover.slurm.programs import SHARES_MEMORY
 from slurmrecover.system import event_loop, json_codec, subprocesses
 from slurmrecover.system.text import printable, warn
 
@@ -34,11 +35,13 @@ _BEATS_A_SECOND = 500
 _LEAVING_SECONDS = 5.0
 _LATE_SECONDS = 0.75  # after the last of the others, and of most
 _JOINING_SECONDS, _FIRST_JOINING_SECONDS = 120.0, 1800.0  # a site's prolog runs first
+_REGISTRATION_SECONDS = 3.0  # for which a controller that has just started refuses steps
 _PIECE, _MAX_UNTAKEN = 1024, 256
 _MAX_RETURNS, _LASTING_SECONDS = 5, 60.0  # in a row, of steps that did not last
 _STEP = (
     *("--job-name=slurmrecover", "--overlap", "--gres=none", "--ntasks-per-node=1", "--cpus-per-task=1", "--mpi=none"),
     *("--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--input=all", "--export=ALL", "--cpu-bind=none", "--quiet"),
+    SHARES_MEMORY,
 )
 _KEPT_VARIABLES = ("SLURM_JOB_ID", "SLURM_JOBID", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_WORKING_CLUSTER")
 _RECOVER_OPTION = "_OPTION_slurmrecover_recover"  # for the prologs that this step sets off
@@ -131,12 +134,15 @@ class Agents:
 
     async def _keep_running(self) -> None:
         """srun ends a step whose connection to a dead node breaks, so the others are started again."""
-        returns, clock = 0, asyncio.get_running_loop().time
+        returns, has_failed_to_start, clock = 0, False, asyncio.get_running_loop().time
         while nodes := [node for node, link in self._links.items() if not self._is_silent(link)]:
             began = clock()
             await self._run_agents(nodes)
             if not all(self._links[node].has_joined for node in nodes):
-                break
+                if has_failed_to_start:
+                    break
+                has_failed_to_start = True
+                await asyncio.sleep(_REGISTRATION_SECONDS)
             if (returns := 1 + returns * (clock() - began < _LASTING_SECONDS)) == _MAX_RETURNS:
                 warn("the launcher's helper job step keeps exiting, so the job will be requeued at a fault")
                 break

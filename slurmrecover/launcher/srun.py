@@ -19,6 +19,7 @@ from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.launcher.standbys import Standbys
 from slurmrecover.launcher.state import State
 from slurmrecover.launcher.step_process import StepProcess
+from slurmrecover.slurm.programs import SHARES_MEMORY
 from slurmrecover.standby import bundle
 from slurmrecover.standby.process import CODE, STANDBY, changes
 from slurmrecover.system import subprocesses
@@ -32,6 +33,7 @@ _WITH_OPTIONAL_VALUE = "IKk"
 _NEEDS_A_VALUE = re.compile(r"option (?:'--([\w-]+)' )?requires an argument")
 # Slurm counts the last step's resources as taken until its every node has answered, which a dead one does not.
 _FOR_A_RESTART = ("--overlap", "--open-mode=append")
+_MEMORY_FOR_EACH = ("--mem-per-cpu=", "--mem-per-gpu=")
 _EXCLUSIVE = re.compile(r"--exclu(s|si|siv|sive)(=.*)?")
 _NO_KILL_ON_BAD_EXIT = re.compile(r"(-K|--ki[\w-]*=)0")
 # Of the user's options, the standbys' step has all but these.
@@ -128,6 +130,8 @@ class Step:
         layout = [f"--ntasks={sum(self.tasks)}", f"--distribution={self.distribution}"]
         # For a step, --exclusive means --exact, and forbids --overlap.
         options = ["--exact" if overlaps and _EXCLUSIVE.fullmatch(each) else each for each in options]
+        if overlaps and not any(each.startswith("--mem=") for each in options):
+            options = [SHARES_MEMORY, *(each for each in options if not each.startswith(_MEMORY_FOR_EACH))]
         return [self.srun, *options, *layout, "/bin/sh", "-c", f'{script}exec "$@"', "sh", *self.program]
 
     def environment(self, job: Mapping[str, str], allocated: int, host_file: Path) -> dict[str, str]:

@@ -20,6 +20,8 @@ _UNAVAILABLE = re.compile(
 )
 # A caller's own defaults for these commands would change what they select and print.
 _USER_DEFAULTS = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_", "SACCT_", "SALLOC_", "SBATCH_", "SLURM_CLUSTERS")
+# With memory by the CPU, as under DefMemPerCPU, even --overlap is refused while another step has the job's memory.
+SHARES_MEMORY = "--mem=0"
 
 
 def error_for(who: str, said: str) -> SlurmError:

@@ -13,6 +13,12 @@ IMPORTER = os.getpid()
 while os.path.exists("hold") and b"slurmrecover-standby" in open("/proc/self/cmdline", "rb").read():
     time.sleep(0.05)
 """
+# Under which Slurm refuses a step beside the running one, unless it asks for no memory of its own.
+MEMORY_BY_THE_CPU = (
+    "SelectTypeParameters=CR_CPU_Memory",
+    "DefMemPerCPU=8000",
+    "SchedulerParameters=batch_sched_delay=0",
+)
 PYTHON, TORCHRUN = f"{sys.executable} {JOBS}/warmed.py", f"{sys.prefix}/bin/torchrun {JOBS}/warmed.py --torch"
 
 
@@ -48,7 +54,7 @@ def weights(cluster, job):
     ],
 )
 def test_five_faults_in_a_row_end_bit_identical_though_one_finds_the_standby_warming(make_cluster, program):
-    cluster = make_cluster(repair={"probation": 0}, budgets={"resets": 100})
+    cluster = make_cluster(slurm_conf=MEMORY_BY_THE_CPU, repair={"probation": 0}, budgets={"resets": 100})
     job = submit(cluster, f"--export=PYTHONPATH,PATH --label {program}")
     kinds, nodes = launch(cluster, job, 0)
     assert kinds == ("cold", "cold")
