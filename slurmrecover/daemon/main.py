@@ -106,7 +106,7 @@ async def _serve_with(slurm: SlurmCommands, manager: ServiceManager, reloader: R
     for news in journal.news:
         executor.dispatch(Note("alert.journal-damaged", news))
     watching = [health.run(), *sources.start(executor.cursor, executor.dispatch), *listener.run(), *outlets.watchers()]
-    watching += [NodeWeight(executor).run(), executor.drains.repeat_forgotten_resumes()]
+    watching += [NodeWeight(executor).run(), executor.drains.repeat_forgotten_changes()]
     watching += [executor.comment.run(), executor.gpu_tests.run()]
     watching += [jobs.end_forgotten_jobs(), *([_await_driver(executor, sources)] if is_wedged else [])]
     watchers = [asyncio.create_task(each) for each in (*watching, executor.gate.watch_pause(executor.changed))]

@@ -105,6 +105,10 @@ class SlurmCommands:
         """As the controller has heard of it. Lists all nodes."""
         return parsing.slurmd_start((await self._run("scontrol", "show", "node", name)).output)
 
+    async def controller_start(self) -> float | None:
+        [started] = (await self.programs.site_config()).get("BOOT_TIME", [""])
+        return float(started) if started.isdigit() else None
+
     async def drain(self, name: str, reason: str) -> None:
         await self._update(f"NodeName={name}", "State=DRAIN", f"Reason={reason}")
 

@@ -105,6 +105,9 @@ class Client:
         use = (not jobs, any(job.completing for job in jobs), GPUS, in_use)
         return NodeRecord(node.out, node.reason, ("gpu",), node.rebooting, 1, *use, comment=node.comment)
 
+    async def controller_start(self):
+        return None
+
     async def slurmd_start(self, name):
         return None
 

@@ -9,7 +9,8 @@ from msgspec import Struct
 REASON_PREFIX = "slurmrecover:"
 EVACUATED_PREFIX = "evacuated:"  # which a repair takes for someone else's drain, and so never lifts
 NOT_RESPONDING = "Not responding"  # Slurm's own reason, with which a node comes back by ReturnToService
-DOWN_BY_SLURM = (NOT_RESPONDING, "Node unexpectedly rebooted")
+REBOOTED = "Node unexpectedly rebooted"
+DOWN_BY_SLURM = (NOT_RESPONDING, REBOOTED)
 TOP_PRIORITY = 4294967293
 PUT_OFF_MARK = 997  # the begin times that we set are its multiples
 _FAILURE_REASONS = {"NonZeroExitCode", "JobLaunchFailure", "RaisedSignal", "OutOfMemory"}

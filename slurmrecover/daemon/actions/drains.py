@@ -6,12 +6,10 @@ import itertools
 import math
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from slurmrecover.config.permission import WithheldError
 from slurmrecover.core.model.actions import Outcome, Result
 from slurmrecover.core.model.events import Event, PendingResumeSet, Recalled
-from slurmrecover.core.model.slurm import NodeRecord, maintenance_holds
+from slurmrecover.core.model.slurm import REBOOTED, NodeRecord, maintenance_holds
 from slurmrecover.core.model.state import Incident, PendingResume, RepairPhase
 from slurmrecover.core.repair import machine as repair
 from slurmrecover.core.repair import reasons
@@ -25,6 +23,7 @@ _KILL_FAILED = "Kill task failed"  # which slurmstepd puts in place of any reaso
 _STILL_RESERVED = "resumed, but its maintenance reservation keeps jobs off it until you run slurmrecover release"
 _RESUME_TRIES = 3
 _UNSAVED_SECONDS = 10.0  # twice the time for which the controller puts off saving its state
+_RESTART_SECONDS = 60.0  # within which a daemon that has crashed is back
 _REGISTRATION_SECONDS = 2.0  # Slurm compares a node's boot with its last answer in whole seconds
 # Before it, a requeued job whose last COMPLETING node is set down fails at its next start.
 _FREES_STUCK_JOBS = (24, 11)
@@ -41,7 +40,10 @@ class Drains:
         # Keeps one GPU's resume and another's drain in the order in which they were decided.
         self._turn = asyncio.Lock()
         self._resumed_at = -math.inf
-        self._resumed = Notifier()
+        drained_at = (own := self._own_drain()) and own.drained_at
+        # The time of a drain that the controller may not have saved yet.
+        self._unsaved_since = drained_at if drained_at and now() - drained_at < _RESTART_SECONDS else None
+        self._changed = Notifier()
 
     async def drain(self, incident: Incident) -> Result:
         try:
@@ -62,20 +64,40 @@ class Drains:
             await self._budget.drop_stale(await self._slurm.reservations())
 
     async def look(self) -> NodeRecord:
-        """At this node. A drain of ours whose reason Slurm has replaced is taken back."""
-        node = await self._slurm.node(self._node)
+        """At this node. A drain of ours is made again if Slurm has replaced its reason, or has forgotten it."""
+        asked, node = now(), await self._slurm.node(self._node)
         if self._context.state().is_new:  # every drain looks first, so no repair begins without the node's past
             self._dispatch(Recalled(node))
-        if node.out_of_service and node.reason.startswith(_KILL_FAILED):
-            repairs = self._context.state().open_repairs()
-            if own := next((it for it in repairs if it.drained_at is not None and not it.drained_by_others), None):
-                with contextlib.suppress(WithheldError):
-                    await self._context.gate.require("drain")
-                    if (node := await self._slurm.node(self._node)).reason.startswith(_KILL_FAILED):
-                        self.has_unkillable_processes = True
-                        await self._slurm.drain(self._node, reason := reasons.of(own))
-                        return replace(node, reason=reason)
+        if node.out_of_service and asked - (self._unsaved_since or asked) >= _UNSAVED_SECONDS:
+            self._unsaved_since = None
+        if (own := self._own_drain()) and await self._is_undone_by_slurm(node):
+            with contextlib.suppress(WithheldError):
+                await self._context.gate.require("drain")
+                if (again := await self._slurm.node(self._node)).reason == node.reason:
+                    self.has_unkillable_processes |= node.out_of_service
+                    await self._drain_now(own)
+                    return await self._slurm.node(self._node)
+                return again
         return node
+
+    def _own_drain(self) -> Incident | None:
+        repairs = self._context.state().open_repairs()
+        return next((each for each in repairs if each.drained_at is not None and not each.drained_by_others), None)
+
+    async def _is_undone_by_slurm(self, node: NodeRecord) -> bool:
+        if node.out_of_service:
+            return node.reason.startswith(_KILL_FAILED)
+        if (since := self._unsaved_since) is None:
+            return False
+        is_forgotten = (await self._slurm.controller_start() or 0.0) >= int(self._context.state().epoch + since)
+        if not is_forgotten and since == self._unsaved_since:  # a person has resumed it
+            self._unsaved_since = None
+        return is_forgotten
+
+    async def _drain_now(self, incident: Incident) -> None:
+        await self._slurm.drain(self._node, reasons.of(incident))
+        self._unsaved_since = now()
+        self._changed.notify()
 
     async def _try_drain(self, incident: Incident) -> Result | None:
         gate, state = self._context.gate, self._context.state()
@@ -115,7 +137,7 @@ class Drains:
         is_spent = node.reason == reasons.DRILL or self._was_resumed_in_vain(node)
         if node.ours and incident.phase is RepairPhase.DRAINING and not is_spent:
             return Result(Outcome.ALREADY, node=node)
-        await self._slurm.drain(self._node, reasons.of(incident))
+        await self._drain_now(incident)
         if self._context.state().pending_resume:
             self._dispatch(PendingResumeSet(None))
         return Result(Outcome.DONE)
@@ -206,25 +228,29 @@ class Drains:
         return False
 
     async def _resume_now(self, resume: PendingResume) -> None:
-        self._resumed_at, self.has_unkillable_processes = now(), False
+        self._resumed_at, self._unsaved_since, self.has_unkillable_processes = now(), None, False
         self._dispatch(PendingResumeSet(resume))
-        self._resumed.notify()
+        self._changed.notify()
         await self._slurm.resume(self._node)
 
     def _was_resumed_in_vain(self, node: NodeRecord) -> bool:
         resume = self._context.state().pending_resume
-        return resume is not None and node.ours and node.reason == resume.reason
+        # The controller may have lost our drain too. A boot that is older than our resume has been verified.
+        is_of_this_boot = node.reason == REBOOTED and self._resumed_at > -math.inf
+        return resume is not None and (is_of_this_boot or (node.ours and node.reason == resume.reason))
 
-    async def repeat_forgotten_resumes(self) -> None:
-        """A controller that crashes comes back without its last seconds, and so with our drain."""
+    async def repeat_forgotten_changes(self) -> None:
+        """A controller that crashes comes back without its last seconds, and so without our drain or our resume."""
         while True:
-            while self._context.state().pending_resume is None:
-                await self._resumed.wait(None)
+            while self._context.state().pending_resume is None and self._unsaved_since is None:
+                await self._changed.wait(None)
             await asyncio.sleep(_UNSAVED_SECONDS)
             with contextlib.suppress(SlurmRecoverError, WithheldError):
                 async with self._turn:
                     if resume := self._context.state().pending_resume:
                         await self._confirm(resume)
+                    elif self._unsaved_since and not (await self.look()).out_of_service:
+                        self._unsaved_since = None
 
     async def _confirm(self, resume: PendingResume) -> None:
         node = await self._slurm.node(self._node)
@@ -260,7 +286,7 @@ class Drains:
         return True
 
     async def recheck(self) -> Result:
-        return Result(Outcome.DONE if (await self._slurm.node(self._node)).out_of_service else Outcome.FOREIGN)
+        return Result(Outcome.DONE if (await self.look()).out_of_service else Outcome.FOREIGN)
 
     async def set_down(self, job: int, why: str) -> Result:
         """This frees a job that hangs here, but would kill any other."""

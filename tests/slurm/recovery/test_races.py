@@ -263,6 +263,43 @@ def test_a_resume_that_the_controller_forgets_is_repeated(make_cluster, then):
     assert not cluster.events_of("node.resume-failed")
 
 
+def test_a_drain_that_the_controller_forgets_is_repeated(make_cluster):
+    cluster = make_cluster(nodes=1)
+    cluster.stop_controller()
+    idle = (saved := cluster.folder / "state/node_state").read_bytes()
+    cluster.start_controller()
+    cluster.break_gpu("remap-failure")
+    cluster.wait_until_settled()
+    reason = cluster.drain_reason()
+
+    cluster.stop_controller(kills=True)
+    saved.write_bytes(idle)
+    cluster.start_controller()
+
+    assert wait_for(cluster.drain_reason) == reason
+    assert cluster.phases() == ["kept-out"] and not cluster.events_of("alert.resumed-unrepaired")
+
+
+@pytest.mark.slow
+def test_a_rebooted_node_returns_again_if_the_controller_forgets_that_it_has(make_cluster):
+    cluster = make_cluster(nodes=1, actions={"return_rebooted": True})
+    daemons, saved = Interceptor(cluster), cluster.folder / "state/node_state"
+    daemons.stall("before", "drain")
+    cluster.reboot("n1")
+    with daemons.stalled():
+        cluster.stop_controller()
+        down = saved.read_bytes()
+        cluster.start_controller()
+    cluster.wait_for_event("node.resumed")
+
+    cluster.stop_controller(kills=True)
+    saved.write_bytes(down)
+    cluster.start_controller()
+
+    assert cluster.drain_reason() == "Node unexpectedly rebooted"
+    wait_for(lambda: not cluster.drain_reason())
+
+
 def test_a_resume_that_is_refused_and_forgotten_before_the_next_look_is_repeated(make_cluster):
     """A controller that has not heard from the node refuses the resume, though it lifts the drain."""
     cluster = make_cluster(nodes=1)
