@@ -42,8 +42,10 @@ class Kind(NamedTuple):
 
 KINDS = {
     "checkpointer": Kind("checkpointer", recover="retry=20"),
-    "two-nodes": Kind("gloo", recover="retry=20", nodes=2),
-    "in-place": Kind("gloo", ("--no-kill",), "retry=20", nodes=3, spares=1),
+    "two-nodes": Kind("gloo", nodes=2),
+    "two-nodes-retry": Kind("gloo", recover="retry=20", nodes=2),
+    "in-place": Kind("gloo", ("--no-kill",), nodes=3, spares=1),
+    "in-place-retry": Kind("gloo", ("--no-kill",), "retry=20", nodes=3, spares=1),
     "whole-node": Kind("checkpointer", ("--exclusive", "--gres=gpu:2")),
     "array": Kind("checkpointer", ("--array=0-1",), members=2),
     "signal": Kind("signal", recover="signal=USR1,grace=5"),

@@ -16,7 +16,6 @@ from slurmrecover.protocol import client
 from slurmrecover.protocol import daemon as wire
 
 QUEUED_JOBS, BOOT_SECONDS = 7, 5.0
-MIX = [*KINDS, "in-place", "two-nodes"]
 
 
 class Site:
@@ -67,7 +66,7 @@ class Site:
         return bool(queue or out or self._due)
 
     def _submit(self):
-        self._kinds = self._kinds or self._chance.sample(MIX, len(MIX))
+        self._kinds = self._kinds or self._chance.sample(sorted(KINDS), len(KINDS))
         name, steps = self._kinds.pop() if self._has_daemons else "blind", self._chance.choice(self._steps)
         job = Submission(f"{name}-{len(self.submissions)}", name, steps)
         output(*AS_ADA, *KINDS[name].submission(job.name, steps))

@@ -58,7 +58,7 @@ def leftovers(cluster):
 
 def report(site, sizes):
     runs, steps = judge.read_runs((OUT / "runs").read_text()), judge.read_steps(HOME / "steps")
-    found = [*site.findings, *leftovers(site.cluster)]
+    found = [*site.findings, *dict.fromkeys((HOME / "findings").read_text().splitlines()), *leftovers(site.cluster)]
     found += judge.findings(site.submissions, site.cancels, site.blows, runs, (HOME / "results").read_text())
     found += judge.lost_work(site.submissions, site.blows, runs, steps)
     for log in OUT.glob("*.log"):
@@ -69,7 +69,8 @@ def report(site, sizes):
             found.append(f"the daemon on {STEADY} has died or grown")
         print(f"The daemon on {STEADY}, MiB and descriptors:", ", ".join(f"{size:.1f} {fds}" for size, fds, _ in sizes))
     outputs = "".join(each.read_text(errors="replace") for each in HOME.glob("*.out"))
-    counts = site.counts + Counter({what: len(re.findall(words, outputs)) for what, words in judge.SIGNS.items()})
+    counts = Counter(site.counts)
+    counts.update({what: len(re.findall(words, outputs)) for what, words in judge.SIGNS.items()})
     counts.update(jobs=len(runs), requeues=sum(len(each) - 1 for each in runs.values()), cancels=len(site.cancels))
     forgotten = sum(judge.was_forgotten(each, site.blows) for each in runs.values())
     site.slurms_own["finished jobs that a killed controller ran again"] += forgotten
@@ -83,7 +84,7 @@ def report(site, sizes):
 
 def soak(seed, faults, pause, has_daemons):
     cluster = Cluster(["PrologFlags=Contain"] * (seed % 2), has_daemons)
-    output(*AS_ADA, "sh", "-c", "mkdir ckpt steps orders; touch results")
+    output(*AS_ADA, "sh", "-c", "mkdir ckpt steps orders; touch results findings")
     site = Site(cluster, seed, range(200, 600) if has_daemons else range(20, 60), has_daemons)
     storm, pauses, began, delays = Storm(site, seed, has_daemons), random.Random(seed), time.monotonic(), []
     threading.Thread(target=time_the_timers, args=(delays,), daemon=True).start()
@@ -113,4 +114,5 @@ if "User Mode Linux" not in Path("/proc/cpuinfo").read_text():
 try:
     sys.exit(bool(soak(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]), sys.argv[4] == "0")))
 finally:
+    shutil.copytree("/disks", OUT / "disks", ignore=shutil.ignore_patterns("run", "slurmd", "munge"))
     shutil.copytree(HOME, OUT / "jobs", ignore=shutil.ignore_patterns("attempt-*"), ignore_dangling_symlinks=True)

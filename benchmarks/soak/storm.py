@@ -24,6 +24,7 @@ WEIGHTS = dict.fromkeys(OF_PARTS, 1) | dict.fromkeys(RESET_CURES, 3) | {"contain
 WEIGHTS |= dict.fromkeys((*HOST_FAULTS, *OF_A_JOB), 4) | {MAINTENANCE: 4, "site-check": 2, "log-flood": 0.3}
 ON_STEADY = {name: WEIGHTS[name] for name in (*RESET_CURES, *OF_A_JOB, "contained-only", "corrected-ecc")}
 WITHOUT_US = dict.fromkeys(HOST_FAULTS, 1) | {"nothing": 12}
+SEEN_BY_TASKS = {"uncontained-ecc": "poisoned", "gsp-timeout": "hung"}
 PASSING_SECONDS, SECONDS_AWAY = 15.0, (20, 60)
 
 
@@ -80,8 +81,8 @@ class Storm:
             poisons = name == "uncontained-ecc"
             linger, logged = 3 if poisons else chance.choice([0, 0, 0, 3]), poisons or chance.random() > 0.05
             self._play(node, gpu, name, linger, logged, cure, hangs=name == "contained-ecc" and chance.random() < 0.3)
-            if poisons:
-                (node.root / f"run/poisoned-gpu{gpu}").touch()
+            if name in SEEN_BY_TASKS:
+                (node.root / f"run/{SEEN_BY_TASKS[name]}-gpu{gpu}").touch()
         if name in NEED_A_PERSON:
             site.worn[node.name].add(gpu)
         if name in PASSING:

@@ -11,10 +11,20 @@ from jobs import SNAPSHOT_EVERY, next_value
 
 import slurmrecover
 
-STEP_SECONDS, NCCL_TIMEOUT = 0.25, 600
+STEP_SECONDS, SECONDS_TO_LEAVE, NCCL_TIMEOUT = 0.25, 60, 600
 how, job, steps, began = sys.argv[1], sys.argv[2], int(sys.argv[3]), time.time()
 rank = int(os.environ.get("RANK", os.environ["SLURM_PROCID"]))
 name = f"{job}.{os.environ.get('SLURM_ARRAY_TASK_ID', 0)}"
+print(
+    time.strftime("%T"),
+    "rank",
+    rank,
+    "on",
+    os.environ["SLURMD_NODENAME"],
+    "GPU",
+    os.environ["SLURM_STEP_GPUS"],
+    flush=True,
+)
 state = {"value": np.zeros(4096, np.int64)}
 
 
@@ -28,11 +38,14 @@ def work(step, add_up=lambda value: value):
     state["value"][:] = next_value(add_up(state["value"]), step, rank)
     if rank == 0:
         note(f"steps/{name}", f"{time.time():.2f} {step}")
+    if has_been("hung", SECONDS_TO_LEAVE) and not job.startswith("no-requeue"):
+        note("findings", f"{job} was left on a hung GPU of {os.environ['SLURMD_NODENAME']}")
 
 
-def is_poisoned():
-    flags = [Path(f"/run/poisoned-gpu{gpu}") for gpu in os.environ["SLURM_STEP_GPUS"].split(",")]
-    return any(flag.exists() and flag.stat().st_mtime > began for flag in flags)
+def has_been(what, seconds=0):
+    """Of its GPU, since this task began."""
+    flags = [Path(f"/run/{what}-gpu{gpu}") for gpu in os.environ["SLURM_STEP_GPUS"].split(",")]
+    return any(flag.exists() and began < flag.stat().st_mtime <= time.time() - seconds for flag in flags)
 
 
 def is_told_to(what):
@@ -48,12 +61,12 @@ def with_a_checkpointer(**how_to_work):
     with slurmrecover.Checkpointer(f"ckpt/{name}", state, **options) as ckpt:
         for step in ckpt.steps(steps):
             work(step, **how_to_work)
-            state["value"] += is_poisoned()
+            state["value"] += has_been("poisoned")
             if is_told_to("crash"):
                 raise RuntimeError("NCCL error: remote process exited or there was a network error")
             if is_told_to("hang"):
                 time.sleep(NCCL_TIMEOUT)
-    if is_poisoned():  # its next CUDA call would fail
+    if has_been("poisoned"):  # its next CUDA call would fail
         time.sleep(NCCL_TIMEOUT)
 
 

@@ -75,6 +75,12 @@ class Fallback:
         job = await self.record()
         return set(nodes) <= set(expand(job.node_list)) if job else None
 
+    async def has_whole_allocation(self, nodes: Sequence[str]) -> bool | None:
+        """Slurm also starts a job on a node whose death it has not noticed yet. None if it does not say."""
+        with contextlib.suppress(SlurmError):
+            return await self.still_has(nodes) and not await self._slurm.unanswering(nodes)
+        return None
+
     async def requeue(self, by_a_daemon: bool, why: str, ended: asyncio.Event) -> None:
         """Waits for the job's end, so that its script does not go on as if the step were over."""
         if (job := await self._own_run()) is None:

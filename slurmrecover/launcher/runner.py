@@ -159,7 +159,7 @@ class Runner:
                 process = await self._starter.start(state)
                 self._steps[process] = asyncio.create_task(self._await_end(process, state.command.launch))
             case Phase.CHECKING_ALLOCATION:
-                self.post(machine.Answer(await self._fallback.still_has(list(state.agents))))
+                self.post(machine.Answer(await self._fallback.has_whole_allocation(list(state.agents))))
             case Phase.CHECKING_NODES:
                 self.post(
                     machine.Answer(await self._fallback.still_has(state.silent if state.lost is None else state.layout))

@@ -32,8 +32,9 @@ def on_suspicion(job: Job, suspicion: Suspicion, now: float) -> Iterator[Action]
 
 
 def on_epilog(job: Job, now: float) -> Iterator[Action]:
-    if job.has_lost_a_rank and not (job.suspicion or job.hit):
-        job.suspicion, job.suspected_at = Suspicion(Sign.RUN_ENDED), now
+    has_failed = job.failed_at is not None and not job.launch  # a launcher has looked for itself
+    if (job.has_lost_a_rank or has_failed) and not (job.suspicion or job.hit):
+        job.suspicion, job.suspected_at = Suspicion(Sign.RUN_ENDED if job.has_lost_a_rank else Sign.FAILED), now
         yield ProbeNodes(job.id, job.suspicion)
 
 

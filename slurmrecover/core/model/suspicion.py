@@ -16,6 +16,7 @@ class Sign(Enum):
     HANG = "hang"
     RANK_DIED = "rank-died"  # without closing its Checkpointer
     RUN_ENDED = "run-ended"  # after that, so Slurm may have requeued it for a node that rebooted at once
+    FAILED = "failed"  # as any job does that is started on a dead node
     LAUNCHER_LATE = "launcher-late"  # it is silent, but the job may be at work
     LAUNCHER_SILENT = "launcher-silent"
     STEP_KILLED = "step-killed"  # its launcher does not know by whom

@@ -25,7 +25,7 @@ from slurmrecover.daemon.local_jobs import LocalJobs
 from slurmrecover.daemon.waiting import looks, now
 from slurmrecover.slurm.hostlist import compress, expand
 
-_NOTICED_BY_ALL = (Sign.RANK_DIED, Sign.RUN_ENDED, Sign.LAUNCHER_SILENT)
+_NOTICED_BY_ALL = (Sign.RANK_DIED, Sign.RUN_ENDED, Sign.FAILED, Sign.LAUNCHER_SILENT)
 _OTHER_CAUSE_SECONDS = 1.0  # in which a job is ended whose rank has died of a fault, or of a cancel
 _TIDYING_SECONDS = 1.0  # that a step daemon gets after its last process, for its own clean-up
 _STEP_DAEMON_SECONDS = 120.0
@@ -65,6 +65,8 @@ async def _is_our_turn(context: Context, probe: ProbeNodes, nodes: list[str]) ->
     turns = lookouts([each for each in nodes if each not in probe.suspicion.nodes])
     if len(nodes) < 2 or context.node not in turns:
         return False
+    if probe.suspicion.sign is Sign.FAILED:  # most have another cause, whose daemon puts a fence up meanwhile
+        await asyncio.sleep(context.config.jobs.epilog_grace)
     seconds = turns[context.node] + _OTHER_CAUSE_SECONDS * (probe.suspicion.sign is Sign.RANK_DIED)
     await context.changed.wait_while(is_undisturbed, seconds)
     job = context.state().jobs.get(probe.job)

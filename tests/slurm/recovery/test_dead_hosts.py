@@ -118,6 +118,18 @@ def test_a_jobs_word_takes_no_healthy_node_down_and_one_that_rebooted_is_left_to
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("script", "nodes"), [(LAUNCHED, 3), (SLEEPER, 2)], ids=["launcher", "plain"])
+def test_a_job_that_is_started_on_a_dead_node_is_requeued(make_cluster, script, nodes):
+    cluster = make_cluster(nodes=4, slurm_release=NEWEST)
+    cluster.power_off("n2")
+
+    job = cluster.submit(script, f"--nodes={nodes}", "--no-kill")
+
+    wait_for(lambda: len(cluster.nodes_of_run(job, 1)) == 2, 120)
+    assert cluster.drain_reason("n2") == "Not responding"
+
+
+@pytest.mark.slow
 def test_a_launcher_without_a_spare_gets_a_fast_requeue(cluster):
     step = f"srun {cluster.python} -u {JOBS / 'steady.py'} 10000 report"
     job = cluster.submit(f"slurmrecover run -- {step}", "--nodes=2", "--no-kill")
