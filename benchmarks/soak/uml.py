@@ -33,10 +33,10 @@ class Guest:
         venv = tools.installed_from(tools.ROOT, folder / "venv")
         if not (libraries := venv / f"lib/python3.{sys.version_info.minor}/site-packages").exists():
             sys.exit("The guest takes PyTorch from this environment, so make .venv with /usr/bin/python3.")
-        (libraries / "torch.pth").write_text("/opt/libraries\n")
+        (libraries / "torch.pth").write_text("/opt/site-packages\n")
         shutil.copytree(HERE, folder / "soak")
         self._opt = {"slurmrecover": venv, "simulator": venv, "slurm": self._slurm_root, "soak": folder / "soak"}
-        self._opt |= {"libraries": sysconfig.get_path("purelib"), "iproute2": tools.unpacked("iproute2", "iproute2")}
+        self._opt |= {"site-packages": sysconfig.get_path("purelib"), "iproute2": tools.unpacked("iproute2", "iproute2")}
         modules = next(self._kernel.glob("usr/lib/uml/modules/*"))
         machine.write_initramfs(folder / "initramfs", self._packages, modules, MODULES)
         self._lay_out(folder / "soak/root")

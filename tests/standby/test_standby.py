@@ -56,6 +56,14 @@ def test_an_edited_file_is_seen_whether_the_edit_comes_before_the_standby_or_aft
     assert ready.stand_by() == "ready" and ready.run(*PROGRAM).output.split()[1:3] == ["warm", "22"]
 
 
+def test_a_large_checkout_whose_functions_call_each_other_starts_warm(node):
+    chain = "".join(f"def f{number}():\n    return f{number + 1}()\n" for number in range(500))
+    node.write(FILES | {"own.py": f"{chain}X, start = 1, f0"})
+    node.learn(*PROGRAM)
+
+    assert node.stand_by() == "ready" and node.run(*PROGRAM).output.split()[1] == "warm"
+
+
 def test_an_edit_is_seen_in_a_file_that_a_library_reads_on_import(node):
     node.write(FILES | {"lib/a.py": "import os; PID, X = os.getpid(), open('settings').read()", "settings": "old"})
     node.learn(*PROGRAM)

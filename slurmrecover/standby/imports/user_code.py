@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 _ABOUT_THE_RANK = re.compile(r"(?i)rank|procid|master|is_(main|global_zero)|process_(index|zero)").search
 _PRESENCE = re.compile(r"'\w+' (not )?in os.environ")  # which is the same in all ranks
+_DEEPEST = 10_000  # calls, which follow a large checkout's imports and functions into each other
 _IS_FUNCTION = 1  # CO_OPTIMIZED
 
 
@@ -37,8 +38,11 @@ class UserCode:
                 self._read(module, node)
         self.before: dict[str, Before] = {}
         self._done, self._unread = Before(), set(self._trees)
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(limit, _DEEPEST))
         for script in list(self._trees)[:1]:
             self._enter(script)
+        sys.setrecursionlimit(limit)
 
     def is_constant(self, name: str, value: object) -> bool:
         """Whether every rank and launch that sets this variable gives it that value."""
