@@ -1,15 +1,21 @@
 """Reads dates as people and spreadsheets write them, and guesses at none."""
 
+import contextlib
 import re
 import warnings
 from collections.abc import Mapping
-from datetime import datetime, timedelta, tzinfo
+from datetime import datetime, timedelta, timezone, tzinfo
 
 from dateutil import parser
 
 from slurmrecover.errors import SlurmRecoverError
 
 _TWO_WAYS = re.compile(r"\s*(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d\d|\d{4})(?!\d)")
+_COMMON = re.compile(
+    r"(?P<date>[12]\d{3}-\d\d?-\d\d?|\d\d?/\d\d?/[12]\d{3}|\d\d?\.\d\d?\.[12]\d{3})"
+    r"(?:[ T](?P<time>\d\d?:\d\d(?::\d\d(?:\.\d{1,6})?)?)(?P<zone>Z|[+-][01]\d:?[0-5]\d)?)?",
+    re.ASCII,
+)
 _NUMBER = re.compile(r"\d+([.,]\d+)?")
 _SPREADSHEETS_EPOCH = datetime(1899, 12, 30)
 _DEFAULTS = (datetime(2000, 1, 1), datetime(2004, 3, 2))
@@ -54,6 +60,9 @@ def _parse(text: str, day_first: bool) -> datetime:
     two_ways = _TWO_WAYS.match(text)
     if two_ways and int(two_ways[3 if day_first else 1]) > 12:
         raise ValueError(f"its {'second' if day_first else 'first'} number is not a month")
+    if common := _COMMON.fullmatch(text):
+        with contextlib.suppress(ValueError):  # dateutil decides what such a date means
+            return _parse_common(common, day_first)
     with warnings.catch_warnings():
         warnings.simplefilter("error", parser.UnknownTimezoneWarning)
         try:
@@ -65,3 +74,20 @@ def _parse(text: str, day_first: bool) -> datetime:
     if one != other:
         raise ValueError("it lacks the year, the month or the day")
     return one
+
+
+def _parse_common(match: re.Match[str], day_first: bool) -> datetime:
+    """The usual numeric forms, for which dateutil takes twenty times as long."""
+    year, month, day = numbers = [*map(int, re.split("[-/.]", match["date"]))]
+    if "-" not in match["date"]:
+        day, month, year = numbers if day_first else (month, year, day)
+    clock, _, fraction = (match["time"] or "0:0").partition(".")
+    hour, minute, second, *_ = map(int, f"{clock}:0".split(":"))
+    zone = None
+    if offset := match["zone"]:
+        zone = timezone(timedelta(0) if offset == "Z" else _offset(offset))
+    return datetime(year, month, day, hour, minute, second, int(fraction.ljust(6, "0")), zone)
+
+
+def _offset(text: str) -> timedelta:
+    return timedelta(hours=int(text[:3]), minutes=int(text[0] + text[-2:]))
