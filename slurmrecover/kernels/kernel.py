@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from slurmrecover.checkpoint.checkpointer import Checkpointer
 from slurmrecover.errors import KernelError
@@ -50,6 +51,7 @@ class InterruptibleKernel:
             "block": threads and list(threads),
             "options": {key: describe(value) for key, value in config.options.items()},
         }
+        self._code = xxhash.xxh3_64_hexdigest(self._runtime.code.encode())
         self._mask = empty_mask(config.grid)
         self._arguments: list[str] | None = None  # of the run under way
         self._is_mask_true = True  # not during a launch, nor after one that failed
@@ -105,7 +107,8 @@ class InterruptibleKernel:
 
     def state_dict(self) -> dict[str, Any]:
         self._require_true_mask()
-        return {"format": _FORMAT, **self._layout, "runs": self.runs, "arguments": self._arguments, "done": self._mask}
+        progress = {"runs": self.runs, "arguments": self._arguments, "done": self._mask}
+        return {"format": _FORMAT, **self._layout, "code": self._code, **progress}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or state.get("format") != _FORMAT or not {"runs", "done"} <= set(state):
@@ -119,6 +122,11 @@ class InterruptibleKernel:
                     raise KernelError(
                         f"The done mask is for the {key} {state.get(key)}, not {ours}; finish that run as it was begun."
                     )
+            if state.get("code", self._code) != self._code:  # the first release did not store it
+                raise KernelError(
+                    f"The source of {self._runtime.name} has changed since this half-finished run was saved, so its "
+                    "blocks would mix two versions; finish the run with the old source, or use a new folder."
+                )
             mask = np.array(state["done"], np.int32)
             if mask.shape != self._mask.shape or int.from_bytes(mask.tobytes(), "little") >> self.blocks:
                 raise KernelError(f"The done mask does not fit {self.blocks} blocks; load an undamaged state.")

@@ -44,6 +44,12 @@ def guard_parameter(function: FunctionType, guard_module: str, allow_locks: bool
     return guard
 
 
+def code_of(function: FunctionType) -> str:
+    """With the device functions that it calls, and without comments, layout or our guard."""
+    reached = (tree for each, tree in _reached(function, set()) if not each.__module__.startswith(f"{__package__}."))
+    return "\n".join(ast.unparse(each) for tree in reached for each in tree.body[bool(ast.get_docstring(tree)) :])
+
+
 def _tree(function: FunctionType) -> ast.FunctionDef:
     try:
         source = inspect.getsource(function)

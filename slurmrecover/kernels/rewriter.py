@@ -61,6 +61,12 @@ def check_guarded(source: str, compiled_name: str, allow_locks: bool) -> int | N
     return 1 + sum(word == "," and depth == 0 for word, depth in zip(parameters, depths, strict=True))
 
 
+def tokens_of(source: str) -> str:
+    """Without comments, layout or our header, which another release may word otherwise."""
+    header, _, rest = source.partition("#line 1\n")
+    return " ".join(word for part in parts_of(rest if rest and _MACRO in header else source) for word in part.words)
+
+
 def _kernels(parts: list[Part]) -> list[Part]:
     marks = {"__global__"} | {part.name for part in parts if part.is_directive and "__global__" in part.words}
     return [part for part in parts if part.parameters and marks.intersection(part.words[: part.parameters])]

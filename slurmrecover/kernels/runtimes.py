@@ -17,8 +17,8 @@ import numpy as np
 from slurmrecover.errors import KernelError
 from slurmrecover.kernels import refusals
 from slurmrecover.kernels.mask import Extent, Words
-from slurmrecover.kernels.python_source import function_of, guard_parameter
-from slurmrecover.kernels.rewriter import check_guarded
+from slurmrecover.kernels.python_source import code_of, function_of, guard_parameter
+from slurmrecover.kernels.rewriter import check_guarded, tokens_of
 
 _NOT_READY = 600  # cudaErrorNotReady
 
@@ -44,6 +44,7 @@ class Runtime(Protocol):
     """One library's way to check a kernel's arguments, and to launch it with a guard."""
 
     name: str
+    code: str  # changes when the kernel is edited
 
     def check(self, arguments: Sequence[Any]) -> None: ...
 
@@ -103,6 +104,7 @@ class _Cupy:
         if kernel.enable_cooperative_groups:
             raise refusals.grid_wide(self.name, "a cooperative launch")
         self._parameters = check_guarded(kernel.code, self.name, allow_locks)
+        self.code = tokens_of(kernel.code)
 
     def check(self, arguments: Sequence[Any]) -> None:
         if self._parameters is not None:
@@ -144,6 +146,7 @@ class _Numba:
         assert function
         self.name, self._kernel, self._config = function.__name__, kernel, config
         guard = guard_parameter(function, f"{__package__}.numba", allow_locks)
+        self.code = code_of(function)
         *self._parameters, last = inspect.signature(function).parameters
         if last != guard:
             raise KernelError(f"{guard} is not the last parameter of {self.name}; move it there.")
@@ -199,6 +202,7 @@ class _Triton:
         if config.options.get("launch_cooperative_grid") or config.options.get("num_ctas", 1) != 1:
             raise refusals.grid_wide(self.name, "a cooperative launch or a cluster")
         self._guard = guard_parameter(function, f"{__package__}.triton", allow_locks)
+        self.code = code_of(function)
         self._signature = inspect.signature(function)
 
     def check(self, arguments: Sequence[Any]) -> None:

@@ -174,6 +174,7 @@ def test_a_mask_from_another_grid_is_refused(tmp_path, grid):
     [
         ({"block": [4, 1, 1]}, "for the block"),
         ({"kernel": "other"}, "for the kernel other"),
+        ({"code": "other"}, "has changed since this half-finished run"),
         ({"options": {"WIDTH": "8"}}, "for the options"),
         ({"done": np.zeros(6, np.int32)}, "does not fit 200 blocks"),
         ({"done": np.full(7, -1)}, "does not fit 200 blocks"),
@@ -310,3 +311,11 @@ def test_the_manuals_example_runs_each_block_ten_times_however_often_it_is_start
     for _ in range(2):
         exec(manual.block("python", "docs/kernels.md", "import cupy"), names := {})
         assert set(on_host(names["field"]).tolist()) == {10}
+
+
+def test_an_edit_of_the_code_is_told_from_one_of_a_comment():
+    def code(source):
+        raw = cupy.RawKernel(make_interruptible(f'extern "C" __global__ void k(int *p) {{ {source} }}', "k"), "k")
+        return InterruptibleKernel(raw, 1, 1).state_dict()["code"]
+
+    assert code("*p += 1;") == code("*p  +=  1; /* once */") != code("*p += 2;")
