@@ -137,6 +137,12 @@ class Session:
         return snapshotter
 
     def take(self, snapshotter: Snapshotter, step: int, save: SaveRequest | None) -> None:
+        if save and save.is_planned and snapshotter.table.vote.is_hook_behind:
+            with self.slow(_SECONDS_FOR_UPLOADS):
+                self.job.announcer.warn_once(
+                    "on_durable cannot keep up, so each save now waits for it, or the disk would fill; save less often"
+                )
+                self.job.ranks.together(self.job.hook.await_room if self.job.hook else lambda: None)
         snapshotter.take(step, save)
         self.latest_step = step if snapshotter.last_step == step else self.latest_step
 

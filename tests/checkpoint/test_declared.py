@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from saving import frozen, on_ranks, restore, save
 
-from slurmrecover import CheckpointError, Sharded
+from slurmrecover import Checkpointer, CheckpointError, Sharded
 from slurmrecover.checkpoint.sharding.region import Region, fill_exactly
 from slurmrecover.checkpoint.sharding.spec import Mesh
 
@@ -133,24 +133,56 @@ def test_replicas_that_differ_each_get_their_own_back_and_another_layout_gets_th
 
 
 def test_a_whole_array_restores_into_parts_and_a_part_without_an_example_as_it_was(tmp_path):
-    save(tmp_path, {"whole": np.arange(12).reshape(3, 4), "late": Sharded(np.arange(2), [9], start=3)}, 0)
+    late = Sharded(np.arange(2), [5], start=3).add(np.arange(3), start=0)
+    save(tmp_path, {"whole": np.arange(12).reshape(3, 4), "late": late}, 0)
 
     restore(tmp_path, state := {"whole": Sharded(np.zeros(6, int), (3, 4), start=3), "late": None})
 
     assert state["whole"].local.tolist() == [3, 4, 5, 6, 7, 8]
-    assert [(part.local.tolist(), part.region.span) for part in state["late"].parts] == [([0, 1], (3, 5))]
+    assert [(part.local.tolist(), part.region.span) for part in state["late"].parts] == [
+        ([0, 1], (3, 5)),
+        ([0, 1, 2], (0, 3)),
+    ]
 
 
-@pytest.mark.parametrize(("offsets", "problem"), [((0,), "leave a gap"), ((0, 1, 2), "overlap"), ((0, 1), "gap")])
+@pytest.mark.parametrize(
+    ("offsets", "problem"), [((0,), "leave a gap"), ((0, 1, 2), "overlap"), ((0, 1), "gap"), ((2,), "gap")]
+)
 def test_parts_that_do_not_make_up_the_whole_are_not_joined(tmp_path, offsets, problem):
     declared = Sharded(np.ones(0), [4])
     for offset in offsets:
         declared.add(np.ones(2), [offset])
+    with pytest.raises(CheckpointError, match="parts of w overlap or leave a gap"):
+        save(tmp_path, {"w": declared}, 0)
+    declared.must_be_covered = False  # as Megatron's are
     save(tmp_path, {"w": declared}, 0)
 
     with pytest.raises(CheckpointError, match=f"The saved parts of w .*{problem}"):
         restore(tmp_path, {"w": np.zeros(4)})
     assert restore(tmp_path, {"w": declared}) == 0
+
+
+def save_without_naming_the_replicas(folder):
+    save(folder, {"fits": cut(WHOLE["layers"], "flat"), "w": Sharded(np.ones(4), [4])}, 0)
+
+
+def test_all_ranks_refuse_to_save_parts_that_overlap(tmp_path):
+    outcome = on_ranks(2, save_without_naming_the_replicas, tmp_path)
+
+    assert all("parts of w overlap" in str(each) for each in outcome)
+
+
+def save_replicas_that_come_to_differ_in_one_value(folder):
+    with Checkpointer(folder, state := {"w": np.zeros(1 << 16)}, replicated=["w"]) as ckpt:
+        ckpt.snapshot(0)
+        state["w"][5] = dist.get_rank()
+        ckpt.save(1)
+    restore(folder, state := {"w": np.zeros(1 << 16)}, replicated=["w"])
+    return state["w"][5]
+
+
+def test_replicas_are_compared_whole_for_each_file(tmp_path):
+    assert on_ranks(2, save_replicas_that_come_to_differ_in_one_value, tmp_path) == [0, 1]
 
 
 def test_another_shape_is_refused_unless_it_is_padding(tmp_path):

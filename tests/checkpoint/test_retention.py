@@ -262,6 +262,24 @@ def test_a_slow_upload_holds_up_no_step_and_finds_each_checkpoint_whole(tmp_path
         assert (restore(tmp_path / f"uploaded-{step}", state), state["step"]) == (step, step)
 
 
+def test_saves_wait_for_uploads_that_fall_behind_and_none_is_left_out(tmp_path):
+    uploaded, may_go_on, behind = [], threading.Event(), []
+
+    def upload(step, path):
+        may_go_on.wait(5)
+        uploaded.append(step)
+
+    with Checkpointer(tmp_path, {}, on_durable=upload) as ckpt:
+        for step in range(13):
+            if step == 10:
+                threading.Timer(0.7, may_go_on.set).start()
+            ckpt.save(step)
+            ckpt.wait()
+            behind.append(step + 1 - len(uploaded))
+
+    assert max(behind) == 10 and uploaded == list(range(13))
+
+
 def test_the_hook_needs_no_later_call_and_passes_over_a_diverged_step(tmp_path):
     calls = []
     with Checkpointer(tmp_path, state := {"w": np.zeros(4)}, on_durable=lambda step, _: calls.append(step)) as ckpt:

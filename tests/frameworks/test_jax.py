@@ -88,4 +88,4 @@ def test_mistakes_are_named_and_a_divergence_is_not_resumed_from(tmp_path):
     assert "build it first" in found["unbuilt"] and "has no values yet" in found["abstract"]
     assert (found["last good"], found["first"]) == (2, 0)
     assert "would overwrite the run" in found["own variable"][0] and not found["own variable"][1]
-    assert said.count("have not changed") == 1
+    assert "would lose all training" in found["stale"] and said.count("have not changed") == 1

@@ -18,7 +18,8 @@ from slurmrecover.storage.slot import Verdict
 from slurmrecover.system.text import warn
 
 _SHORTEST_PAUSE, _MAX_PAUSE = 0.02, 5.0
-_BACKLOG_TO_WARN_OF = 10
+_MAX_BACKLOG = 10
+_SECONDS_BETWEEN_CALLS = 1.0
 
 
 class DurableHook:
@@ -33,6 +34,7 @@ class DurableHook:
         self._woken = threading.Event()
         self._thread: threading.Thread | None = None
         self._give_up_at = math.inf  # on steps that are still not complete
+        self._busy_until = 0.0
 
     @property
     def due(self) -> set[Snapshot]:
@@ -40,14 +42,21 @@ class DurableHook:
         with self._lock:
             return set(self._due)
 
+    @property
+    def is_behind(self) -> bool:
+        return len(self._due) >= _MAX_BACKLOG
+
+    def await_room(self) -> None:
+        """Only while calls are being made. Steps that are still incomplete may need the job to go on."""
+        while self.is_behind and time.monotonic() < self._busy_until:
+            time.sleep(_SHORTEST_PAUSE)
+
     def add(self, snapshot: Snapshot) -> None:
         with self._lock:
             if snapshot in self._seen:
                 return
             self._seen.add(snapshot)
             self._due.add(snapshot)
-            if len(self._due) == _BACKLOG_TO_WARN_OF:
-                warn(f"on_durable is {len(self._due)} checkpoints behind, and they stay on disk until their turn")
             self._woken.set()
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="slurmrecover-on-durable", daemon=True)
@@ -98,6 +107,7 @@ class DurableHook:
         except CheckpointError:  # the job hears of the folder's faults from its own writes
             return False
         if is_good:
+            self._busy_until = math.inf
             try:
                 self._call(snapshot.step, folder.step_path(snapshot))
             except BaseException as error:  # a command's main() ends with SystemExit
@@ -105,6 +115,7 @@ class DurableHook:
             else:
                 with contextlib.suppress(OSError):
                     folder.unmark(snapshot, Mark.HOOK_DUE)
+            self._busy_until = time.monotonic() + _SECONDS_BETWEEN_CALLS
         return is_good is not None
 
     def _is_good(self, snapshot: Snapshot) -> bool | None:

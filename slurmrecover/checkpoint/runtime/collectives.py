@@ -86,7 +86,8 @@ class Ranks:
         """Every rank's bytes, by rank."""
         found = []
         for rank, [size] in enumerate(self.gather([len(data)])):
-            self.broadcast(np.frombuffer(message := bytearray(data if rank == self.rank else size), np.uint8), rank)
+            if message := bytearray(data if rank == self.rank else size):
+                self.broadcast(np.frombuffer(message, np.uint8), rank)
             found.append(bytes(message))
         return found
 

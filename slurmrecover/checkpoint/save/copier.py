@@ -10,11 +10,12 @@ from slurmrecover.checkpoint.save import cuda
 from slurmrecover.checkpoint.save.annotator import Annotator
 from slurmrecover.checkpoint.save.schedule import Costs, Stall
 from slurmrecover.checkpoint.save.slots import PendingShard, Slots
+from slurmrecover.checkpoint.sharding.coverage import check_coverage
 from slurmrecover.checkpoint.sharding.placement import Placements
 from slurmrecover.checkpoint.sharding.save_plan import SavePlanner
 from slurmrecover.checkpoint.state import arrays
 from slurmrecover.checkpoint.state.flatten import FlatState
-from slurmrecover.checkpoint.state.jax_arrays import StaleCheck
+from slurmrecover.checkpoint.state.jax_resume import StaleCheck
 from slurmrecover.errors import CheckpointError
 from slurmrecover.protocol.keeper import ASSUMED_BANDWIDTH
 from slurmrecover.storage.writer import ShardOwner, Writer
@@ -33,7 +34,9 @@ class Copier:
         self.is_direct = False  # there are no slots
         self.is_large = False  # on some rank, so that a flush of both slots would take long
         self._job, self._attempt, self._ranks, self._keeper = job, attempt, job.ranks, job.keeper
-        self._planner = SavePlanner(Placements(job.ranks, job.settings.replicated))
+        self._placements = Placements(job.ranks, job.settings.replicated)
+        self._planner = SavePlanner(self._placements)
+        self._covered: set[str] = set()  # the declared arrays whose parts are known to fit
         self._annotator = Annotator(job, attempt)
         self._stale = StaleCheck()
         self._tree, self._length = b"", 0  # of the last snapshot
@@ -53,22 +56,28 @@ class Copier:
         """Since the last snapshot, on any rank, as far as plain values and Python's generator show it."""
         return not self._ranks.all(self._ranks.together(self._job.flatten).tree == self._tree)
 
-    def prepare(self) -> PendingShard:
+    def prepare(self, is_to_be_written: bool) -> PendingShard:
         """Flattens the state, lays its shard out, and makes room for it."""
         cuda.synchronize(self._annotator.store.gpus)  # their checksums would wait as long, and that is no stall
-        failure, ours, began = None, [1, 0, 0, 0], time.monotonic()
+        failure, ours, began = None, [1, 0, 0, 0, 0], time.monotonic()
         try:
             pending = self._lay_out(flat := self._job.flatten())
             pending.groups.check()
             outgrown = self.slots.size_for(pending) > self.slots.size
-            ours = [0, self._planner.mismatch(flat), outgrown, pending.length > _LARGE]
+            is_stale = self._stale.is_unchanged(flat.jax_arrays)
+            # An independent process may well hold only some of an array's parts.
+            has_new_parts = not (self._job.settings.independent or self._covered.issuperset(flat.must_be_covered))
+            ours = [0, self._planner.mismatch(flat, is_to_be_written), outgrown, pending.length > _LARGE, has_new_parts]
         except CheckpointError as error:
             failure = error
         self.stall.seconds += time.monotonic() - began if self._length else 0.0
-        failed, mismatch, growing, large = self.stall.collective(self._ranks.total, ours)
+        failed, mismatch, growing, large, new_parts = self.stall.collective(self._ranks.total, ours)
         if failed:
             self._ranks.raise_together(failure)
-        if self._stale.is_unchanged(flat.jax_arrays):
+        if new_parts:
+            check_coverage(flat, self._placements)
+            self._covered.update(flat.must_be_covered)
+        if is_stale:
             self._job.announcer.warn_once(
                 "the state's JAX arrays have not changed since the last snapshot; put each step's results into the dict"
             )

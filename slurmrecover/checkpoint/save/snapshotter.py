@@ -145,6 +145,7 @@ class Snapshotter:
             is_overdue=self._outage.is_overdue or bool(gives_up and self._outage.error),
             has_unconfirmed_copy=self._copies.awaits_confirmation,
             is_copy_refused=self._copies.was_refused,
+            is_hook_behind=bool(job.hook and job.hook.is_behind),
         )
         vote = stall.collective(self._daemon.agree, ours)
         if vote.readiness == Readiness.FAILED:
@@ -258,7 +259,7 @@ class Snapshotter:
 
     @walking_state()
     def _take_new(self, step: int, save: SaveRequest | None) -> None:
-        pending, snapshot, slot = self.copier.prepare(), SnapshotState(step), self.table.slot_to_fill()
+        pending, snapshot, slot = self.copier.prepare(bool(save)), SnapshotState(step), self.table.slot_to_fill()
         if self.copier.is_direct:
             if not (save and self.copier.write_directly(step, pending, must_succeed=save.priority > SCHEDULED)):
                 return

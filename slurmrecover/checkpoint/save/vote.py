@@ -49,6 +49,7 @@ class Vote(NamedTuple):
     second_write: Greatest = 0
     has_outage: Greatest = 0
     is_overdue: Greatest = 0  # its outage has lasted too long
+    is_hook_behind: Greatest = 0  # too many checkpoints wait for `on_durable`
 
     # The copies that a rank holds, from the `PeerCopies`.
     has_unconfirmed_copy: Greatest = 0

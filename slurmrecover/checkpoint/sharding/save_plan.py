@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from slurmrecover.checkpoint.frozen.checksum import checksums
 from slurmrecover.checkpoint.sharding.metadata import Metadata, TensorEntry
 from slurmrecover.checkpoint.sharding.placement import Placement, Placements, describe_layout
 from slurmrecover.checkpoint.sharding.spec import ShardingSpec
@@ -48,20 +49,19 @@ class SavePlanner:
     def stop_dividing(self) -> None:
         self._is_divided, self._layout = False, None
 
-    def mismatch(self, flat: FlatState) -> int:
+    def mismatch(self, flat: FlatState, is_to_be_written: bool) -> int:
         """This rank's term of a sum that is 0 if all replicas are alike.
 
-        New arrays are compared whole. After that, each snapshot compares a few stretches, and the next others.
+        New arrays are compared whole, and all arrays for a file. Other snapshots each compare a few other stretches.
         """
         term = 0
         self._samples += 1
         for shared in self._shared:
             digest = xxhash.xxh3_64(shared.listing)
-            if shared.listing in self._compared:
+            if shared.listing in self._compared and not is_to_be_written:
                 self._hash_samples(digest, [flat.named[name] for name in _turn(shared.presumed, self._samples)])
             else:
-                for name in shared.presumed:
-                    _hash_array(digest, flat.named[name])
+                _hash_whole(digest, [flat.named[name] for name in shared.presumed])
             self._compared.add(shared.listing)
             term += shared.placement.term(digest.intdigest())
         return term
@@ -145,7 +145,15 @@ def _turn(names: list[str], turn: int) -> list[str]:
     return names[turn % stride :: stride]
 
 
-def _hash_array(digest: xxhash.xxh3_64, array: Any) -> None:
-    size = arrays.meta_of(array).size
-    for start in range(0, size, _HASHED_AT_ONCE):
-        digest.update(arrays.read_bytes(array, start, min(size, start + _HASHED_AT_ONCE)).data)
+def _hash_whole(digest: xxhash.xxh3_64, chosen: list[Any]) -> None:
+    """A GPU sums its own tensors. Only an array that is not contiguous is copied, a piece at a time."""
+    flats = {at: flat for at, array in enumerate(chosen) if (flat := arrays.flat_bytes(array)) is not None}
+    found = checksums(flats)
+    for at, array in enumerate(chosen):
+        if at not in found:
+            size = arrays.meta_of(array).size
+            own = xxhash.xxh3_128(seed=size)  # as a contiguous replica on the host gets
+            for start in range(0, size, _HASHED_AT_ONCE):
+                own.update(arrays.read_bytes(array, start, min(size, start + _HASHED_AT_ONCE)).data)
+            found[at] = own.hexdigest()
+        digest.update(found[at].encode())

@@ -36,6 +36,7 @@ class FlatState:
         self.signature: list[object] = []  # while this stays the same, so does the layout
         self.declared: dict[str, DeclaredEntry] = {}
         self.parts: dict[str, Part] = {}  # the arrays that are parts of those
+        self.must_be_covered: list[str] = []  # the declared arrays whose parts have to make up the whole
         self.jax_arrays: list[Any] = []
         self.parameters: set[str] = set()  # the arrays that Flax trains
         self.modules: list[Any] = []
@@ -175,6 +176,8 @@ class FlatState:
             self.parts[stored] = part
             parts.append((stored, part.region))
         self.declared[name] = DeclaredEntry(value.meta, parts)
+        if value.must_be_covered and parts:
+            self.must_be_covered.append(name)
         self.signature.append((name, self.declared[name]))
         return {"sharded": name}
 

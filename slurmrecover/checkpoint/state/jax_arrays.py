@@ -5,9 +5,8 @@ It cannot be written to, so a restore loads its parts on the host and makes a ne
 
 import functools
 import sys
-import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -190,16 +189,3 @@ def _with_traits(array: Any, traits: Traits) -> Any:
     if traits.is_weak:  # which no public function sets
         return jax.lax.convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
     return array
-
-
-class StaleCheck:
-    """Notices a script that rebinds its own variables, and so leaves its first arrays in the state for good."""
-
-    def __init__(self) -> None:
-        self._last: list[weakref.ref[Any]] = []
-
-    def is_unchanged(self, found: Iterable[Any]) -> bool:
-        """Whether they are the very arrays of the last call."""
-        last, self._last = self._last, [weakref.ref(each) for each in found]
-        pairs = zip(last, self._last, strict=False)
-        return len(last) == len(self._last) > 0 and all(before() is now() for before, now in pairs)

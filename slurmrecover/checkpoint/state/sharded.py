@@ -57,13 +57,14 @@ class Sharded:
         self.shape = _numbers(shape, "shape")
         self.parts: list[Part] = []
         self.is_padded = False  # another layout may give it another shape, and what it gains then is zeros
+        self.must_be_covered = True  # a save checks that all ranks' parts make up the whole
         self.add(local, offset, start=start, extent=extent, replicas=replicas)
 
     @classmethod
     def of_parts(cls, shape: tuple[int, ...], parts: list[Part]) -> "Sharded":
         """For parts that are known to be right."""
         made = cls.__new__(cls)
-        made.shape, made.parts, made.is_padded = shape, parts, False
+        made.shape, made.parts, made.is_padded, made.must_be_covered = shape, parts, False, False
         return made
 
     def __repr__(self) -> str:

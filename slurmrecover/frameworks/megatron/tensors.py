@@ -77,6 +77,7 @@ class Declared(dict[str, Any]):
         else:
             self[key] = Sharded(local, piece.global_shape, piece.global_offset, **where)
             self[key].is_padded = piece.allow_shape_mismatch
+            self[key].must_be_covered = False  # layers share a key, and frozen ones have no optimizer state
         if is_spare:
             self[key].parts[-1] = self[key].parts[-1]._replace(is_spare=True)
 

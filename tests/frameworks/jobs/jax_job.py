@@ -165,14 +165,19 @@ def mistakes(folder):
             for _ in ckpt.steps(total):
                 own = state["train"] = jax.tree.map(lambda each: each + 1, state["train"] if takes_restored else own)
 
+    def never_write_back():
+        with Checkpointer(folder / "stale", {"w": (w := jnp.ones(4))}, snapshot_every=1) as ckpt:
+            for _ in ckpt.steps(2):
+                w = w + 1
+
     write_back(3)
-    with Checkpointer(folder / "stale", {"w": (w := jnp.ones(4))}, snapshot_every=1) as ckpt:
-        for _ in ckpt.steps(2):
-            w = w + 1
+    with Checkpointer(folder / "constant", {"table": jnp.ones(7)}, snapshot_every=1) as ckpt:
+        list(ckpt.steps(2))
     save(folder / "saved", {"train": TrainState.create(apply_fn=None, params={"w": jnp.ones(4)}, tx=ADAM)})
     wider = TrainState.create(apply_fn=None, params={"w": jnp.ones(5)}, tx=ADAM)
     found = {
         "donated": refusal(donate),
+        "stale": refusal(never_write_back),
         "diverged": refusal(diverge),
         "own variable": [refusal(lambda: write_back(5)), refusal(lambda: write_back(5, takes_restored=True))],
         "shape": refusal(lambda: restore(folder / "saved", {"train": wider})),
