@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import pickle
 import random
 import signal
 import traceback
@@ -30,19 +31,33 @@ class Run:
         self.steps.append(step)
 
 
-def crash(job, folder, scratch, step):
-    """Runs the job in a process of its own, which is killed in that step, with its loader's workers."""
-    scratch.mkdir(exist_ok=True)
+def _in_a_new_process(job, run):
+    """Returns its wait status."""
+    run.scratch.mkdir(exist_ok=True)
     if not (child := os.fork()):
         try:
             os.setpgid(0, 0)
-            job(Run(folder, scratch, step))
+            random.seed(0)  # a fork seeds it anew
+            (run.scratch / "outcome").write_bytes(pickle.dumps((job(run), run.steps)))
+            os._exit(0)
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(1)
-    assert os.waitpid(child, 0)[1] == signal.SIGKILL
+    return os.waitpid(child, 0)[1]
+
+
+def crash(job, folder, scratch, step):
+    """Runs the job in a process of its own, which is killed in that step, with its loader's workers."""
+    assert _in_a_new_process(job, Run(folder, scratch, step)) == signal.SIGKILL
     return types.SimpleNamespace(steps=json.loads((scratch / "steps").read_text()))
+
+
+def finish(job, folder, scratch):
+    """Runs the job to its end in a process of its own. In this one, a later job on that folder would be a new run."""
+    assert _in_a_new_process(job, Run(folder, scratch)) == 0
+    result, steps = pickle.loads((scratch / "outcome").read_bytes())
+    return types.SimpleNamespace(result=result, steps=steps)
 
 
 def assert_resumes_exactly(job, tmp_path, seed):
@@ -52,7 +67,8 @@ def assert_resumes_exactly(job, tmp_path, seed):
     for name, crashes in {"every": steps[1:], "one": [random.Random(seed).choice(steps[len(steps) // 2 :])]}.items():
         folder, scratch = tmp_path / name / "ckpt", tmp_path / name
         runs = [crash(job, folder, scratch, step) for step in crashes]
-        assert job(last := Run(folder, scratch)) == expected
+        last = finish(job, folder, scratch)
+        assert last.result == expected
         assert [run.steps[0] for run in (*runs, last)] == [steps[0], *crashes]
     assert job(again := Run(folder, scratch)) == expected and not again.steps
 

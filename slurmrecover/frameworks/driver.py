@@ -32,32 +32,20 @@ class GivenCheckpoint(NamedTuple):
         return self.path
 
 
-class Runs:
-    """Gives each run that one callback sees to its end a folder of its own, so that none resumes the one before."""
-
-    def __init__(self, directory: str | os.PathLike[str], options: dict[str, Any]) -> None:
-        self._directory, self._options = directory, options
-        self._finished = 0
-        self._last: Driver | None = None
-
-    def next_driver(self, state: dict[str, Any]) -> "Driver":
-        self._finished += bool(self._last and self._last.is_finished)
-        self._last = None
-        if self._finished:
-            folder = os.path.join(self._directory, f"run-{self._finished + 1}")
-            self._last = Driver(folder, state, {k: v for k, v in self._options.items() if not k.startswith("init_")})
-        else:
-            self._last = Driver(self._directory, state, self._options)
-        return self._last
-
-
 class Driver:
     """What a framework's hooks call: it restores, begins and ends steps, and closes."""
 
-    def __init__(self, directory: str | os.PathLike[str], state: dict[str, Any], options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        state: dict[str, Any],
+        options: dict[str, Any],
+        on_finish: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._on_finish = on_finish
         self.checkpointer, self.state = Checkpointer(directory, state, **options), state
         self.has_step_ended = False  # and the Checkpointer has not been told, since more belongs to it
-        self.is_resized = self.is_finished = self._is_detached = False
+        self.is_resized = self._is_detached = False
         self.directory = os.fspath(directory)
         self._session, self._job = self.checkpointer._session, self.checkpointer._job
         self._job.leave_to_framework(PROGRESS)
@@ -112,8 +100,13 @@ class Driver:
         return True
 
     @contextlib.contextmanager
-    def attaching(self, entries: dict[str, Any], progress: Callable[[], dict[str, Any]]) -> Iterator[None]:
-        """Puts the live objects in the place of `Detached` entries. The block loads what was restored for them."""
+    def attaching(
+        self, entries: dict[str, Any], progress: Callable[[], dict[str, Any]], is_tuned: bool = False
+    ) -> Iterator[None]:
+        """Puts the live objects in the place of `Detached` entries. The block loads what was restored for them.
+
+        With `is_tuned`, the framework has chosen the learning rate, so another one is no edit of the script.
+        """
         job, first = self._job, self._job.fingerprint.hyperparameters
         lineage = {"began_from": self._began_from, "job": client.current_job(), "ranks": job.ranks.size}
         self.state.update(entries, **{PROGRESS: _Progress(lambda: progress() | {"lineage": lineage})})
@@ -121,7 +114,8 @@ class Driver:
         yield
         if self._is_detached and self._restored is not None:
             for text in check_hyperparameters(job, first or None):
-                self.warn(text)
+                if not is_tuned:
+                    self.warn(text)
 
     def begin(self, steps_done: int) -> None:
         """Once the framework has loaded whatever it starts from."""
@@ -164,10 +158,12 @@ class Driver:
         if self._loop is None and self._restored is not None:
             self._session.warn_of_finished_run("the trainer", self._restored)
         self.save()
-        self.is_finished = True
+        self._on_finish()
         self.begin_slow()
 
     def close(self, error: BaseException | None = None) -> None:
+        if type(error).__name__ == "TrialPruned":  # Optuna ends a trial so, and goes on to the next
+            self._on_finish()
         self.end_slow()
         self._session.in_step = None  # the script could not have saved it
         self.checkpointer.__exit__(error and type(error), error, None)

@@ -7,7 +7,8 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch import callbacks
-from restarts import EVERY_STEP, Noisy, Run, Stream, assert_resumes_exactly, crash, rows, values
+from lightning.pytorch.tuner import lr_finder
+from restarts import EVERY_STEP, Noisy, Run, Stream, assert_resumes_exactly, crash, finish, rows, values
 from torch import nn
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -24,6 +25,7 @@ class Module(lightning.LightningModule):
         self.backbone = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.3))
         self.head, self.mean = nn.Linear(4, 1), torchmetrics.MeanMetric()
         self.run, self.history, self.epochs_begun = run, [], 0
+        self.losses, self.outputs, self.total = [], collections.defaultdict(list), 0.0
         self.noise = torch.Generator().manual_seed(3)
 
     def loss(self, batch):
@@ -40,11 +42,15 @@ class Module(lightning.LightningModule):
             "loss", loss := self.weight * self.loss(batch) * (1 + torch.rand((), generator=self.noise)), on_epoch=True
         )
         self.mean.update(loss.detach())
+        self.losses.append(loss)
+        self.outputs[index % 2].append({"loss": loss.detach(), "index": index})
+        self.total += loss.item()
         return loss
 
     def on_train_epoch_end(self):
         self.history.append([self.trainer.callback_metrics["loss_epoch"].item(), self.mean.compute().item()])
-        self.mean.reset()
+        self.history.append([sum(self.losses).item(), sum(each["loss"] for each in self.outputs[0]).item(), self.total])
+        self.mean.reset(), self.losses.clear(), self.outputs.clear()
 
     def validation_step(self, batch, index):
         self.log("held out", self.loss(batch))
@@ -79,7 +85,7 @@ class Manual(Module):
 
     def training_step(self, batch, index):
         self.manual_backward(super().training_step(batch, index))
-        for optim in self.optimizers():
+        for optim in self.optimizers()[: 1 + index % 2]:  # the second accumulates
             optim.step(), optim.zero_grad()
 
     def configure_optimizers(self):
@@ -221,7 +227,7 @@ def test_a_crash_at_any_step_changes_nothing(tmp_path, capfd, loader, setup):
 
 @pytest.mark.parametrize(("short", "long"), [({"max_epochs": 2}, {}), ({"max_steps": 4}, {"max_steps": 8})])
 def test_a_run_that_is_extended_has_the_weights_of_a_longer_one(tmp_path, short, long):
-    fit(Run(tmp_path / "ckpt", tmp_path), **short)
+    finish(lambda run: fit(run, **short), tmp_path / "ckpt", tmp_path)
 
     assert fit(Run(tmp_path / "ckpt", tmp_path), **long)[0] == fit(Run(None, tmp_path), **long)[0]
 
@@ -265,7 +271,7 @@ def test_a_learning_rate_is_changed_in_on_train_start_and_not_in_the_optimizer(t
         def on_train_start(self):
             self.trainer.optimizers[0].param_groups[0]["lr"] = 0.0
 
-    before = fit(Run(tmp_path / "ckpt", tmp_path), max_steps=4)[0]
+    before = finish(lambda run: fit(run, max_steps=4), tmp_path / "ckpt", tmp_path).result[0]
 
     after = fit(Run(tmp_path / "ckpt", tmp_path), max_steps=6, module=Changed)[0]
 
@@ -292,8 +298,11 @@ def test_init_from_gives_the_first_weights_only(tmp_path):
     ours = EVERY_STEP | {"init_from": tmp_path / "first"}
 
     assert fit(Run(tmp_path / "second", tmp_path), max_steps=0, ours=ours)[0] == first
+    assert fit(Run(tmp_path / "second", tmp_path), max_steps=0, ours=ours)[0] == first  # as for a second fold
+    ours["run"] = 1
     later = fit(Run(tmp_path / "second", tmp_path), max_steps=2, ours=ours)[0]
     assert fit(Run(tmp_path / "second", tmp_path), max_steps=2, ours=ours)[0] == later != first
+    assert not (tmp_path / "second/run-3").exists()
 
 
 def test_a_second_fit_is_a_run_of_its_own(tmp_path):
@@ -309,6 +318,66 @@ def test_a_second_fit_is_a_run_of_its_own(tmp_path):
     assert crash(job, tmp_path / "ckpt", tmp_path, 5).steps == [0, 1, 2, 3, 4]
 
     assert job(last := Run(tmp_path / "ckpt", tmp_path)) == job(Run(None, tmp_path)) and last.steps == [5]
+
+
+def test_each_fold_has_a_run_of_its_own_also_after_a_crash_in_the_third(tmp_path):
+    def job(run):
+        return [fit(run, max_steps=steps)[0] for steps in (1, 2, 4)]
+
+    assert crash(job, tmp_path / "ckpt", tmp_path, 3).steps == [0, 0, 1, 0, 1, 2]
+
+    assert job(last := Run(tmp_path / "ckpt", tmp_path)) == job(Run(None, tmp_path)) and last.steps == [3]
+
+
+def test_a_pruned_trial_is_not_resumed_by_the_next(tmp_path):
+    class TrialPruned(Exception):
+        pass
+
+    class Hopeless(Module):
+        def on_train_epoch_end(self):
+            raise TrialPruned
+
+    with pytest.raises(TrialPruned):
+        fit(Run(tmp_path / "ckpt", tmp_path), module=Hopeless)
+
+    fit(run := Run(tmp_path / "ckpt", tmp_path), max_steps=1)
+    assert run.steps == [0]
+
+
+@pytest.mark.slow
+def test_folds_are_told_apart_when_lightning_starts_the_workers(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    for _ in range(2):
+        fit(Run(tmp_path / "ckpt", tmp_path), max_steps=1, strategy="ddp_fork", devices=2)
+
+    assert list(tmp_path.glob("ckpt/run-2/attempt-*"))
+
+
+@pytest.mark.parametrize("by_tuner", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_learning_rate_that_was_found_is_kept_at_a_restart_without_a_warning(tmp_path, capfd, monkeypatch, by_tuner):
+    class Tuned(Unscheduled):
+        lr = 0.1
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), self.lr)
+
+    def job(run):
+        module, data = Tuned(run), LOADERS["shuffled"]()
+        # Lightning suggests nothing from so few steps. As its own does, this depends on the weights.
+        monkeypatch.setattr(lr_finder._LRFinder, "suggestion", lambda _: module.head.bias.abs().item() / 10)
+        added = [LightningCallback(run.folder, **EVERY_STEP)] if run.folder else []
+        added += [] if by_tuner else [callbacks.LearningRateFinder(num_training_steps=1)]
+        options = {"callbacks": added, "max_epochs": 1, "default_root_dir": run.scratch}
+        trainer = lightning.Trainer(accelerator="cpu", **options, **QUIET)
+        if by_tuner:
+            lightning.pytorch.tuner.Tuner(trainer).lr_find(module, data, num_training=1)
+        trainer.fit(module, data)
+        return values(module)
+
+    crash(job, tmp_path / "ckpt", tmp_path, 2)
+
+    assert job(Run(tmp_path / "ckpt", tmp_path)) == job(Run(None, tmp_path))
+    assert "changed its optimizer's settings" not in capfd.readouterr().err
 
 
 def test_a_smoke_run_leaves_the_folder_alone(tmp_path):

@@ -8,7 +8,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from restarts import EVERY_STEP, Noisy, Run, Stream, assert_resumes_exactly, crash, rows, values
+from restarts import EVERY_STEP, Noisy, Run, Stream, assert_resumes_exactly, crash, finish, rows, values
 from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers import EarlyStoppingCallback, TrainerCallback
@@ -200,7 +200,7 @@ def test_a_run_goes_on_when_its_reason_to_stop_has_passed(tmp_path, data, first)
     def job(folder, is_first):
         options = {"max_steps": 8, "lr_scheduler_type": "constant"} | (first if is_first else {})
         options["callbacks"] = [StopWhen(lambda step: is_first and "callbacks" in first and step == 4)]
-        return train(Run(folder, tmp_path), data, **options)[0]
+        return finish(lambda run: train(run, data, **options)[0], folder, tmp_path).result
 
     assert job(tmp_path / "ckpt", True) != job(None, False) == job(tmp_path / "ckpt", False)
 
@@ -242,6 +242,13 @@ def test_another_batch_size_runs_all_its_steps_and_says_what_differs(tmp_path, c
     train(run := Run(tmp_path / "ckpt", tmp_path), resume=True, max_steps=9, per_device_train_batch_size=3)
 
     assert run.steps == [5, 6, 7, 8] and "the batch size or the data has changed" in capfd.readouterr().err
+
+
+def test_each_fold_has_a_run_of_its_own(tmp_path):
+    def job(run):
+        return [train(run, max_steps=steps, train_dataset=SAMPLES[steps:])[0] for steps in (1, 2)]
+
+    assert job(Run(tmp_path / "ckpt", tmp_path)) == job(Run(None, tmp_path))
 
 
 def test_a_search_is_refused(tmp_path):

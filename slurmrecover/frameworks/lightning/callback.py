@@ -5,22 +5,25 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from slurmrecover.frameworks.driver import Runs
 from slurmrecover.frameworks.lightning.fit import Fit
+from slurmrecover.frameworks.runs import Runs
 
 
 class LightningCallback(Callback):  # type: ignore[misc]
     """Snapshots a `fit`, and resumes it: `Trainer(callbacks=[LightningCallback("ckpt")])`.
 
+    `run` is the number of the folder's run to continue. By default, it is the first that this process has not finished.
     `options` are those of `Checkpointer`.
     """
 
-    def __init__(self, directory: str | os.PathLike[str], **options: Any) -> None:
-        self._runs = Runs(directory, options)
+    def __init__(self, directory: str | os.PathLike[str], *, run: int | None = None, **options: Any) -> None:
+        self._runs = Runs(directory, run, options)
         self._fit: Fit | None = None
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
-        if stage == "fit" and not trainer.fast_dev_run:  # Lightning saves nothing of that either
+        # A Tuner must see the initial weights at a restart too, or it would find other settings.
+        is_tuning = any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
+        if stage == "fit" and not (trainer.fast_dev_run or is_tuning):
             self._fit = Fit(trainer, self._runs)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:

@@ -6,16 +6,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.callbacks import LearningRateFinder
+
 from slurmrecover.checkpoint.state import deepspeed
 from slurmrecover.checkpoint.state.stateful import Detached
 from slurmrecover.errors import CheckpointError
-from slurmrecover.frameworks.driver import PROGRESS, GivenCheckpoint, Runs, check_release
+from slurmrecover.frameworks.driver import PROGRESS, GivenCheckpoint, check_release
 from slurmrecover.frameworks.lightning import checkpoint, first_release, moments
+from slurmrecover.frameworks.lightning.attributes import ChangedAttributes
+from slurmrecover.frameworks.lightning.gradients import read_gradients, write_gradients
 from slurmrecover.frameworks.lightning.loaders import Loaders
 from slurmrecover.frameworks.lightning.metrics import RunningMetrics
 from slurmrecover.frameworks.lightning.requeue import Requeue
 from slurmrecover.frameworks.modules import ModuleExtras
 from slurmrecover.frameworks.optimizers import keeping_optimizers
+from slurmrecover.frameworks.runs import Runs
 from slurmrecover.frameworks.trees import copy_small_parts
 from slurmrecover.frameworks.wrappers import Wrappers
 
@@ -32,12 +37,13 @@ class Fit:
         self._trainer, self._epochs, self._batches = trainer, trainer.fit_loop, trainer.fit_loop.epoch_loop
         state = {key: Detached() for key in ("model", "optimizers", "schedulers")}
         state[PROGRESS] = Detached(lambda: {"checkpoint": checkpoint.dump(trainer)})
-        self.driver = runs.next_driver(state)
+        self.driver = runs.next_driver(state, trainer.lightning_module)
         if caution:
             self.driver.warn(caution)
         self._wrappers, self._requeue = Wrappers(), Requeue(trainer)
         self._loaders = Loaders(trainer, self._wrappers, self.driver.warn)
         self._metrics = RunningMetrics(trainer, self._wrappers)
+        self._attributes = ChangedAttributes(trainer.lightning_module, self.driver.warn)
         self._in_logger_folder = [each for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", "") is None]
         self._saved: tuple[dict[str, Any], checkpoint.SavedCheckpoint] | None = None  # until training is back there
         self._epoch_start: moments.Moment | None = None
@@ -86,7 +92,8 @@ class Fit:
         """The loops are wrapped only now, since a learning-rate finder runs them before."""
         trainer, wrappers = self._trainer, self._wrappers
         self._extras = ModuleExtras(trainer.lightning_module)
-        with self.driver.attaching(self._entries(), self._progress):
+        is_tuned = any(isinstance(each, LearningRateFinder) for each in trainer.callbacks)
+        with self.driver.attaching(self._entries(), self._progress, is_tuned):
             if self._saved:
                 self._saved[1].load_training_state()
         self.driver.begin(trainer.global_step)
@@ -106,6 +113,7 @@ class Fit:
         trainer.should_stop |= progress["should_stop"]
         if (earlier := progress["before last epoch end"]) and not 0 <= trainer.max_steps <= trainer.global_step:
             progress["checkpoint"]["loops"]["fit_loop"], progress["metrics"] = earlier["loops"], earlier["metrics"]
+            progress["attributes"] = earlier.get("attributes", {})
             progress["is_mid_epoch"] = True
         moments.write_loops(trainer, progress["checkpoint"]["loops"]["fit_loop"])
         self._loaders.make_again(progress["loaders"])
@@ -121,6 +129,7 @@ class Fit:
         epochs.on_run_end()
 
     def _begin_epoch(self, original: Callable[[], None]) -> None:
+        self._attributes.begin_epoch()
         if self._saved and self._saved[0]["is_mid_epoch"]:
             self._repeat_epoch_start(self._saved[0], original)
             return
@@ -151,6 +160,8 @@ class Fit:
         moments.write_loops(trainer, dumped["loops"]["fit_loop"])
         saved.undo_repeated_hooks()
         self._extras.load_state_dict(progress["extras"])
+        self._attributes.load_state_dict(progress.get("attributes", {}))
+        write_gradients(trainer.lightning_module, progress.get("gradients", {}), self.driver.is_resized)
         self._metrics.load_state_dict(progress["metrics"])
         load_datamodule = partial(moments.write_datamodule, trainer, dumped.get(type(trainer.datamodule).__qualname__))
         resume = partial(
@@ -171,8 +182,10 @@ class Fit:
         self._is_mid_epoch = False  # the epoch's end belongs to this step
         self.driver.begin_slow()
         if not (batches._num_ready_batches_reached() or trainer.should_stop):  # in case max_steps is raised
-            metrics = copy_small_parts(self._metrics.state_dict())
-            self._before_last_epoch_end = {"loops": moments.read_loops(trainer), "metrics": metrics}
+            sums = copy_small_parts(
+                {"metrics": self._metrics.state_dict(), "attributes": self._attributes.state_dict()}
+            )
+            self._before_last_epoch_end = {"loops": moments.read_loops(trainer), **sums}
 
     def _end_training(self, original: Callable[[], None]) -> None:
         self._is_mid_epoch = False
@@ -203,6 +216,8 @@ class Fit:
             "loaders": self._loaders.state_dict(),
             "metrics": self._metrics.state_dict(),
             "extras": self._extras.state_dict(),
+            "attributes": self._attributes.state_dict(),
+            "gradients": read_gradients(self._trainer.lightning_module),
             "is_mid_epoch": self._is_mid_epoch,
             "should_stop": self._trainer.should_stop and not is_out_of_time,
             "before last epoch end": self._before_last_epoch_end,

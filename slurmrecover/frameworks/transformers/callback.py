@@ -9,7 +9,8 @@ from typing import Any
 from transformers import TrainerCallback, trainer_utils
 
 from slurmrecover.errors import CheckpointError
-from slurmrecover.frameworks.driver import GivenCheckpoint, Runs, check_release
+from slurmrecover.frameworks.driver import GivenCheckpoint, check_release
+from slurmrecover.frameworks.runs import Runs
 from slurmrecover.frameworks.transformers.training import Training
 from slurmrecover.frameworks.wrappers import Wrappers
 from slurmrecover.system.text import warn
@@ -20,17 +21,20 @@ _OLDEST, _NEWEST = (5, 3), (5, 27)
 class TransformersCallback(TrainerCallback):  # type: ignore[misc]
     """Snapshots a Trainer, and resumes it: `trainer.add_callback(TransformersCallback(trainer, "ckpt"))`.
 
+    `run` is the number of the folder's run to continue. By default, it is the first that this process has not finished.
     `options` are those of `Checkpointer`.
     """
 
-    def __init__(self, trainer: Any, directory: str | os.PathLike[str] = "", **options: Any) -> None:
+    def __init__(
+        self, trainer: Any, directory: str | os.PathLike[str] = "", *, run: int | None = None, **options: Any
+    ) -> None:
         if not (hasattr(trainer, "callback_handler") and directory):
             raise CheckpointError(
                 'TransformersCallback takes the Trainer first: TransformersCallback(trainer, "ckpt").'
             )
         if (caution := check_release("transformers", _OLDEST, _NEWEST)) and trainer.is_world_process_zero():
             warn(caution)
-        self._trainer, self._runs = trainer, Runs(directory, options)
+        self._trainer, self._runs = trainer, Runs(directory, run, options)
         self._is_latest_wanted = False
         Wrappers().wrap(trainer, "train", self._train)
         Wrappers().wrap(trainer, "_inner_training_loop", self._run)

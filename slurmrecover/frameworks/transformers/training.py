@@ -10,9 +10,10 @@ from transformers.trainer_utils import has_length
 from slurmrecover.checkpoint.state.stateful import Detached, GlobalGenerators
 from slurmrecover.errors import CheckpointError
 from slurmrecover.frameworks.data.loader import TrackedLoader, has_workers, set_epoch, start_workers
-from slurmrecover.frameworks.driver import PROGRESS, Driver, GivenCheckpoint, Runs
+from slurmrecover.frameworks.driver import PROGRESS, Driver, GivenCheckpoint
 from slurmrecover.frameworks.modules import ModuleExtras
 from slurmrecover.frameworks.optimizers import ParameterGroups, keeping_optimizers
+from slurmrecover.frameworks.runs import Runs
 from slurmrecover.frameworks.transformers.progress import Progress
 from slurmrecover.frameworks.transformers.stops import Stops
 from slurmrecover.frameworks.wrappers import Wrappers
@@ -88,7 +89,7 @@ class Training:
             "scaler": trainer.accelerator.scaler,
             PROGRESS: Detached(self._progress.example),
         }
-        self._driver = driver = self._runs.next_driver(state)
+        self._driver = driver = self._runs.next_driver(state, trainer.model)
         if trainer.args.ignore_data_skip:
             driver.warn("with ignore_data_skip, each restart begins its epoch's data again; unset it to resume exactly")
         self._extras = ModuleExtras(trainer.model)
