@@ -14,9 +14,9 @@ from slurmrecover.monitor.report import report_anomaly
 from slurmrecover.protocol import client
 from slurmrecover.system.text import say, warn
 
-_FULL_PROTECTION = "snapshots outlive a crash, a GPU fault and the end of the job"
+_FULL_PROTECTION = "snapshots survive a crash, a GPU fault and the end of the job"
 _COPIES = "Each snapshot gets a copy on another node"
-_NO_COPIES = "A dead node costs all since the last file"
+_NO_COPIES = "A dead node loses all work since the last checkpoint on disk"
 _MAX_DIVERGENCES_TOLD = 5  # for each is a call to Slurm's controller too
 
 
@@ -49,7 +49,7 @@ class Announcer:
             where = f" for rank {ranks.rank} on {socket.gethostname()}" if alone < ranks.size else ""
             where += f" and {alone - 1} more" if 1 < alone < ranks.size else ""
             _, why = ranks.first(reason and reason + where) or (0, "")
-            protection = f"snapshots outlive only a crash of this process, because {why}"
+            protection = f"snapshots survive only a crash of this process, because {why}"
         self.is_protected, self._has_diverged, self._has_copies = not alone, False, why_no_copies == ""
         copies = f" {_NO_COPIES}: {why_no_copies}." if why_no_copies else f" {_COPIES}." * self._has_copies
         self.say(f"{start}; {protection}.{copies}")
@@ -59,7 +59,7 @@ class Announcer:
         if problem and self._has_copies:
             self.warn_once(f"{problem}. {_NO_COPIES}")
         elif not (problem or self._has_copies):
-            self.say(f"the memory suffices after all. {_COPIES}.")
+            self.say(f"there is enough memory after all. {_COPIES}.")
         self._has_copies = not problem
 
     def note_vote(self, guard: NanGuard, vote: Vote) -> None:
@@ -67,7 +67,7 @@ class Announcer:
         if is_protected and not self.is_protected:
             self.say(f"every rank has now reached its node's daemon, so {_FULL_PROTECTION}.")
         elif self.is_protected and not is_protected:
-            self.warn_once("a rank cannot reach its node's daemon, so for now snapshots outlive only a crash")
+            self.warn_once("a rank cannot reach its node's daemon, so for now snapshots survive only a crash")
         self.is_protected = is_protected
         if vote.loss_claim:
             self._report_loss(guard.losses, self._ranks.identity.read_claim(vote.loss_claim)[1])
@@ -78,8 +78,8 @@ class Announcer:
                 self._has_told_of_rise = True
                 found, _ = self._first_finding(guard.finding.text)
                 self.say(
-                    f"after step {step}, {found}. That looks intended, so snapshots go on; "
-                    "the last checkpoint from before stays too, unless its key is in allow_nan."
+                    f"after step {step}, {found}. That looks intended, so snapshots continue; "
+                    "the last finite checkpoint is kept too, unless its key is in allow_nan."
                 )
             return
         self._has_diverged = has_diverged
@@ -93,7 +93,7 @@ class Announcer:
         in_values = guard.finding.has_culprits
         found, in_values = self._first_finding(guard.finding.text if in_values else cause, in_values)
         if self._ranks.rank == 0:
-            fix = " If it may hold such values, name its key in allow_nan" if in_values else ""
+            fix = " If such values are expected, add its key to allow_nan" if in_values else ""
             warn(f"the run has diverged: after step {step}, {found}. A restart resumes from before that.{fix}")
             report_anomaly("loss-not-finite", f"the run diverged: {found}", step=step, rank=0)
 
@@ -122,5 +122,5 @@ class Announcer:
         if math.isfinite(event.loss):
             report("loss-spike", f"{text}, up from about {event.usual:.4g}")
         else:
-            warn(f"{text}; snapshots count for as long as the weights stay finite")
+            warn(f"{text}; snapshots remain valid while the weights stay finite")
             report("loss-not-finite", text)

@@ -92,7 +92,9 @@ class Checkpointer:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         session, step = self._session, self._session.in_step
         if error is None and step is not None and not (session.snapshotter and session.snapshotter.last_step >= step):
-            self._job.announcer.say(f"the loop was left in step {step}, which is not saved; save() it if it was whole.")
+            self._job.announcer.say(
+                f"the loop exited during step {step}, which is not saved; call save() if it was complete."
+            )
         if session.watch:
             session.watch.close()
         try:

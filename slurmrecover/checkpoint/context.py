@@ -80,5 +80,7 @@ class JobContext:
         if self._extent != (extent := (len(self.state), len(flat.named))):
             self._extent = extent
             if not self.may_grow and (added := self.fingerprint.first_addition(self.state)):
-                self.announcer.warn_once(f"{added} is new or has grown; a restart must build it so before it restores")
+                self.announcer.warn_once(
+                    f"{added} is new or has grown; after a restart, create it the same way before restoring"
+                )
         return flat

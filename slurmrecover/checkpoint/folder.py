@@ -130,7 +130,7 @@ class Folder(WatchedFolder):
         latest = max(self.attempts(), default=0)
         if not latest and any(map(_INNER_NAME.fullmatch, self.names(self.path))):
             raise CheckpointError(
-                f"{self.path} is a part of a checkpoint folder; name the one with the attempts in it."
+                f"{self.path} is inside a checkpoint folder; pass the folder that contains the attempt-* folders."
             )
         return latest
 
@@ -155,7 +155,7 @@ class Folder(WatchedFolder):
                     ends.append(Snapshot(attempt, 2**62))
                     if not self._warned_of_seal:
                         self._warned_of_seal = True
-                        warn(f"{error}, so every complete step of the attempt before it counts")
+                        warn(f"{error}, so every complete step of the previous attempt is treated as usable")
                 continue
             if not (seal and 0 < seal.attempt < attempt):
                 break
@@ -208,7 +208,7 @@ class Folder(WatchedFolder):
         receipts = {rank for rank, ending in by_rank if ending == "receipt.json"}
         shards = {rank for rank, ending in by_rank if ending in ("safetensors", "planes")}
         if any(ending == "revoked" for _, ending in by_rank):
-            return Condition.REVOKED, None, "a GPU fault or its loss made it suspect"
+            return Condition.REVOKED, None, "a GPU fault or a non-finite loss may have corrupted it"
         first = self.receipt(snapshot, min(receipts)) if receipts else None
         ranks = range(first.ranks if first else 1)
         if (absent := next((rank for rank in ranks if rank not in receipts), None)) is not None:

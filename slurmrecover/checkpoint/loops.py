@@ -110,11 +110,11 @@ class StepLoop:
 def run_steps(session: Session, total: int) -> Iterator[int]:
     """A `StepLoop` as a generator."""
     if not hasattr(total, "__index__"):
-        raise CheckpointError(f"steps() takes the whole number of steps in the run, not {total!r}.")
+        raise CheckpointError(f"steps() takes the run's total number of steps as an integer, not {total!r}.")
     if total <= session.steps_run or session.in_step is not None:
         raise CheckpointError(
             f"steps({total}) cannot follow the steps() before it, since it counts the whole run; call it once "
-            "with all epochs' steps and take the epoch from the step, or call restore() first to go back."
+            "with all epochs' steps and take the epoch from the step, or call restore() first to roll back."
         )
     loop, ranks = StepLoop(session, total), session.job.ranks
     with contextlib.closing(loop.watch) as watch:

@@ -123,9 +123,9 @@ class Session:
         vote, latest = snapshotter.table.vote, snapshotter.table.latest
         if vote.lowest_step != vote.highest_step:
             named = f"from {vote.lowest_step} to {vote.highest_step}"
-            raise CheckpointError(f"The ranks name different steps, {named}; pass the same on all.")
+            raise CheckpointError(f"The ranks passed different steps, {named}; pass the same on all.")
         if step < latest.step:
-            raise CheckpointError(f"Step {step} comes before step {latest.step}; steps must count upwards.")
+            raise CheckpointError(f"Step {step} comes before step {latest.step}; step numbers must increase.")
         if is_ready and step == latest.step and (latest.is_asked or snapshotter.copier.has_state_changed()):
             # Within an attempt a step has one state, or ranks could be left with different ones.
             self.job.ranks.together(self._end_attempt)

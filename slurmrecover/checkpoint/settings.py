@@ -53,35 +53,35 @@ def seconds(value: float | str, name: str) -> float:
 def _share(value: float, name: str) -> float:
     if isinstance(value, int | float) and 0 < value < 1:
         return value
-    raise CheckpointError(f"{name}={value!r} is no share between 0 and 1; for 1%, pass 0.01.")
+    raise CheckpointError(f"{name}={value!r} is not a fraction between 0 and 1; for 1%, pass 0.01.")
 
 
 def _count_to_keep(value: int, name: str) -> int:
     if hasattr(value, "__index__") and value >= 2:
         return int(value)
     raise CheckpointError(
-        f"{name}={value!r} must be a whole number of at least 2, since a GPU fault can make the newest suspect."
+        f"{name}={value!r} must be a whole number of at least 2, since a GPU fault can corrupt the newest checkpoint."
     )
 
 
 def _count(value: int, name: str) -> int:
     if hasattr(value, "__index__") and not isinstance(value, bool) and operator.index(value) > 0:
         return operator.index(value)
-    raise CheckpointError(f"{name}={value!r} is no whole number above 0.")
+    raise CheckpointError(f"{name}={value!r} is not a positive integer.")
 
 
 def _peer_count(value: int, name: str) -> int:
     if hasattr(value, "__index__") and operator.index(value) >= 0:
         return operator.index(value)
     raise CheckpointError(
-        f"{name}={value!r} is no number of nodes; pass 1 for a copy on one other node, or 0 for none."
+        f"{name}={value!r} is not a number of nodes; pass 1 for a copy on one other node, or 0 for none."
     )
 
 
 def step_number(step: int) -> int:
     if hasattr(step, "__index__") and 0 <= operator.index(step) < _LAST_STEP:
         return operator.index(step)
-    raise CheckpointError(f"A step is a whole number from 0 up, not {step!r}.")
+    raise CheckpointError(f"A step must be a non-negative integer, not {step!r}.")
 
 
 def metric(value: Any, best: str | None) -> float | None:
@@ -102,7 +102,7 @@ def flag(value: bool, name: str) -> bool:
 
 def _choice(choices: tuple[str, ...], value: str, name: str) -> str:
     if value not in choices:
-        raise CheckpointError(f"{name}={value!r} is none of {', '.join(map(repr, choices))}.")
+        raise CheckpointError(f"{name}={value!r} must be one of {', '.join(map(repr, choices))}.")
     return value
 
 

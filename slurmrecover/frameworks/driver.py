@@ -92,10 +92,14 @@ class Driver:
         if origin.parent and (given.is_latest or has_job_gone_on):
             return False
         if lineage.get("began_from") == identity:
-            self.say(f"this run began from {given.path} and has gone on since; to go back once more, touch that.")
+            self.say(
+                f"this run began from {given.path} and has trained further since; to roll back again, touch that path."
+            )
             return False
         if origin.parent:
-            self.say(f"going back to {given.path}, as the script asks; without that path it would go on from ours.")
+            self.say(
+                f"rolling back to {given.path}, as the script asks; remove that path to resume the latest snapshot."
+            )
         self._replaced, self._began_from = origin, identity
         return True
 
@@ -186,4 +190,6 @@ def check_release(package: str, oldest: tuple[int, int], newest: tuple[int, int]
     tested = f"slurmrecover is tested with {package} {oldest[0]}.{oldest[1]} to {newest[0]}.{newest[1]}"
     if release < oldest:
         raise CheckpointError(f"{tested}, and cannot resume {version}; upgrade {package}.")
-    return f"{tested}, and this is {version}; try whether a killed run ends as an undisturbed one" * (release > newest)
+    return f"{tested}, and this is {version}; check that a killed and resumed run matches an uninterrupted one" * (
+        release > newest
+    )

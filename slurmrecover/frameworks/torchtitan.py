@@ -70,7 +70,8 @@ class _Manager:
         self._driver = driver = Driver(self._directory, entries, self._options)
         if hasattr(self._trainer, "engine"):
             driver.warn(
-                "slurmrecover is tested with torchtitan 0.2; try whether a killed run ends as an undisturbed one"
+                "slurmrecover is tested with torchtitan 0.2; "
+                "check that a killed and resumed run matches an uninterrupted one"
             )
         if self._restore(driver, step):
             if loader := entries.get("dataloader"):
@@ -92,12 +93,13 @@ class _Manager:
             return False
         if step != _LATEST and not is_restart():
             raise CheckpointError(
-                f"load_step names {theirs}, but {self._directory} holds a run; remove load_step to go on with that, "
+                f"load_step names {theirs}, but {self._directory} holds a run; remove load_step to resume that run, "
                 "or choose another folder."
             )
         if (latest := self._theirs._find_load_step()) > self._steps_done:
             driver.warn(
-                f"{self._theirs.folder} holds the later step {latest}; to go on from that, move our folder away"
+                f"{self._theirs.folder} holds the later step {latest}; "
+                "to resume from that, move slurmrecover's folder away"
             )
         return True
 

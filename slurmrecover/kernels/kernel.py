@@ -89,7 +89,7 @@ class InterruptibleKernel:
         Returns whether all are done. If not, save `state_dict()` with the data, and call it again.
         """
         if seconds is not None and not (isinstance(seconds, int | float) and seconds >= 0):
-            raise KernelError(f"seconds={seconds!r} is no number from 0 up; leave it out to run without a timer.")
+            raise KernelError(f"seconds={seconds!r} is not a non-negative number; leave it out to run without a timer.")
         self._begin(arguments)
         due = time.monotonic() + (math.inf if seconds is None else seconds)
 
@@ -120,7 +120,8 @@ class InterruptibleKernel:
             for key, ours in self._layout.items():
                 if state.get(key) != ours:
                     raise KernelError(
-                        f"The done mask is for the {key} {state.get(key)}, not {ours}; finish that run as it was begun."
+                        f"The done mask is for the {key} {state.get(key)}, not {ours}; "
+                        "finish that run with its original settings."
                     )
             if state.get("code", self._code) != self._code:  # the first release did not store it
                 raise KernelError(
@@ -153,7 +154,7 @@ class InterruptibleKernel:
         if self._arguments not in (None, described):
             raise KernelError(
                 f"{self._runtime.name} is half done with the arguments ({', '.join(self._arguments or ())}), not "
-                f"({', '.join(described)}); call it as it was begun, and keep your loop's position in the state."
+                f"({', '.join(described)}); pass the original arguments, and keep your loop's position in the state."
             )
         self._arguments = described
 

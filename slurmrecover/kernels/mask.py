@@ -22,7 +22,7 @@ def extent(value: int | Sequence[int], name: str) -> Extent:
     except TypeError:
         sizes = []
     if not 1 <= len(sizes) <= 3 or min(sizes) < 1:
-        raise KernelError(f"{name}={value!r} is not one to three whole numbers above 0; pass one like (64, 64).")
+        raise KernelError(f"{name}={value!r} is not one to three positive integers; pass one like (64, 64).")
     x, y, z = [*sizes, 1, 1][:3]
     return x, y, z
 

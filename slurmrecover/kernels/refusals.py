@@ -12,8 +12,9 @@ def grid_wide(kernel: str, what: str) -> KernelError:
 
 def waiting(kernel: str, where: str) -> KernelError:
     return KernelError(
-        f"{kernel} loops on an atomic or volatile read in {where}, so it may wait for a block that a stop has turned "
-        "away; split it into two kernels there. If it waits only for blocks that have begun, pass allow_locks=True "
+        f"{kernel} loops on an atomic or volatile read in {where}, so it may wait for a block that was skipped after "
+        "a stop; split it into two kernels there. If it waits only for blocks that have begun, pass "
+        "allow_locks=True "
         "to InterruptibleKernel(), and for CUDA C to make_interruptible() too."
     )
 

@@ -124,7 +124,9 @@ def _add_parameter(declaration: Part, parts: list[Part]) -> _Edit:
     opening, end = tokens[declaration.parameters], tokens[at := closing(tokens, declaration.parameters)]
     parameters = tokens[declaration.parameters + 1 : at]
     for directive in _directives_between(opening.start, tokens[declaration.body or -1].start, parts):
-        raise not_understood(directive.tokens[0], f"a directive splits the head of {declaration.name}; move it out")
+        raise not_understood(
+            directive.tokens[0], f"a preprocessor directive is inside the signature of {declaration.name}; move it out"
+        )
     for token in (token for token in parameters if token.text in ("=", "...", _GUARD)):
         raise not_understood(token, f"no guard can follow '{token.text}' in the parameters; write them all out")
     if words_of(parameters) == ["void"]:

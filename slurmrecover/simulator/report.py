@@ -16,7 +16,7 @@ WAYS = {Way.STOCK: "Stock Slurm", Way.REQUEUE: "Requeue", Way.IN_PLACE: "In plac
 LOSSES = {
     Loss.CHECKPOINTS: "stalls for checkpoints",
     Loss.REDONE: "work that is redone",
-    Loss.NOTICE: "noticing a fault",
+    Loss.NOTICE: "detecting a fault",
     Loss.FLUSH: "flushing snapshots",
     Loss.RESTART: "restarting the tasks",
     Loss.NO_SPARE: "waiting for a node",
@@ -28,7 +28,7 @@ _COUNTS = {
     "interruptions": "Interruptions",
     "resets": "Resets and reloads",
     "reboots": "Reboots",
-    "for_a_person": "Nodes for a person",
+    "for_a_person": "Manual repairs",
     "over_budget": "Drains over the budget",
 }
 _OFTEN = 0.1  # of the faults
@@ -87,13 +87,13 @@ def lines(forecast: Forecast, way: Way, config: Config, is_even: bool, trace: Tr
         "A snapshot every",
         ("" if key is Way.STOCK else duration(each.snapshot_every) for key, each in forecast.ways.items()),
     )
-    yield row("A file every", (duration(each.persist_every) for each in ways))
+    yield row("A checkpoint every", (duration(each.persist_every) for each in ways))
     for name, title in _COUNTS.items():
         yield row(title, (f"{each.counts[name]:,}" for each in ways))
     dearest = max(Loss, key=lambda loss: chosen.lost[loss.value])
-    yield f"\n{WAYS[way]}: the most is lost to {LOSSES[dearest]}."
+    yield f"\n{WAYS[way]}: the largest loss is {LOSSES[dearest]}."
     if dearest is Loss.NO_SPARE:
-        yield "Give more --spares, or leave that out to learn how many are needed."
+        yield "Raise --spares, or omit it to learn how many are needed."
     if chosen.counts["over_budget"] > _OFTEN * chosen.counts["faults"]:
         yield "The drain budget is often full, so repairs wait and more spares are needed; see budgets.drains."
     if forecast.is_short:
@@ -105,8 +105,8 @@ def lines(forecast: Forecast, way: Way, config: Config, is_even: bool, trace: Tr
     if trace:
         yield f"  The trace, of days 0 to {trace.days:,.1f}, replaces --gpu-mtbf, --hangs and --incurable."
         yield "  --repair counts only for its faults that never end."
-        yield "  Its fault types are not used, and each of its faults keeps the node out for as long as it did."
+        yield "  Its fault types are not used, and each fault keeps its node down for the recorded time."
     rungs = ", ".join(rung.value for rung in config.policy.rungs) or "nothing"
     yield f"  The other faults are Llama 3's mix of Xid 79, 48, 95 and 119 and lost ports. The config allows: {rungs}."
-    yield "  Stock Slurm drains a bad node at once, leaves each to a person, and saves at Young's interval."
+    yield "  Stock Slurm drains a bad node at once, has each repaired by hand, and saves at Young's interval."
     yield "  The spares that are needed cover 99.9% of the time. Their own GPU-hours are not counted."

@@ -38,7 +38,9 @@ def traced(
     """A larger job gets several copies of the fleet, each shifted in time. A node is out for as long as it was."""
     names, length = sorted({each.node for each in trace.outages}), trace.days * DAY
     if len(names) > fleet:
-        raise SlurmRecoverError(f"The trace names {len(names):,} nodes; give --trace-nodes all that it covers.")
+        raise SlurmRecoverError(
+            f"The trace names {len(names):,} nodes; set --trace-nodes to the number of nodes that it covers."
+        )
     for first in range(0, given.nodes, fleet):
         places, shift = (
             dict(zip(names, chance.sample(range(fleet), len(names)), strict=True)),

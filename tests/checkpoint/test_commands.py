@@ -73,9 +73,9 @@ def test_export_of_a_damaged_step_leaves_no_file(folder, tmp_path, run_cli):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["list", "nowhere"], "nowhere is no folder"),
+        (["list", "nowhere"], "nowhere is not a folder"),
         (["verify", "."], "holds no usable checkpoint"),
-        (["verify", "ckpt/attempt-0001"], "a part of a checkpoint folder"),
+        (["verify", "ckpt/attempt-0001"], "inside a checkpoint folder"),
         (["export", "ckpt", "out"], "holds ['step', 'weights']; choose one with --key"),
         (["export", "ckpt", "out", "--key=step"], "holds no arrays"),
         (["export", "ckpt", "out", "--key=weights", "--step=7"], "no usable step 7"),

@@ -127,7 +127,7 @@ def save_replicas_that_differ(folder):
 def test_replicas_that_differ_each_get_their_own_back_and_another_layout_gets_the_first(tmp_path):
     outcome = on_ranks(2, save_replicas_that_differ, tmp_path)
 
-    assert outcome == [[1] * 4, [2] * 4] and "should be alike" in outcome.said
+    assert outcome == [[1] * 4, [2] * 4] and "replicated state differs" in outcome.said
     restore(tmp_path, state := {"w": np.zeros(4, int)})
     assert state["w"].tolist() == [1] * 4
 

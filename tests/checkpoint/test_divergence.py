@@ -93,7 +93,7 @@ def test_a_run_that_diverges_resumes_from_just_before_however_often_it_does(tmp_
         assert capfd.readouterr().err.count("WARNING: the run has diverged: after step 5, ") == 1
 
         assert restore(tmp_path, job()[0]) == 4
-        assert "WARNING: step 12 is passed over: the run had diverged" in capfd.readouterr().err
+        assert "WARNING: step 12 is skipped: the run had diverged" in capfd.readouterr().err
     assert len(steps_on_disk(tmp_path)) <= 6
 
 
@@ -247,7 +247,7 @@ def test_a_diverged_step_is_kept_and_can_be_asked_for(tmp_path, capfd, run_cli):
     assert [each["step"] for each in listed if each["condition"] == "diverged"] == [12]
     assert restore(tmp_path, state := numpy_job()[0], step=12) == 12 and np.isnan(state["w"]).all()
     assert "WARNING: in step 12 the run had diverged" in capfd.readouterr().err
-    assert "is not one to resume from" in run_cli("checkpoint", "rollback", tmp_path, 12).stderr
+    assert "cannot be resumed from" in run_cli("checkpoint", "rollback", tmp_path, 12).stderr
 
 
 def test_a_run_that_diverges_at_once_starts_again_from_nothing(tmp_path):

@@ -78,7 +78,7 @@ def test_a_first_checkpoint_that_was_never_finished_is_named(tmp_path, capfd):
         path.unlink()
 
     assert restore(tmp_path, {}) is None
-    assert "WARNING: step 4 is passed over: rank 0 did not finish" in capfd.readouterr().err
+    assert "WARNING: step 4 is skipped: rank 0 did not finish" in capfd.readouterr().err
 
 
 def test_a_run_whose_steps_were_purged_does_not_start_from_nothing(tmp_path):
@@ -130,7 +130,7 @@ def test_a_folder_within_the_checkpoint_is_not_taken_for_an_empty_one(tmp_path):
     save(tmp_path, {}, 0)
 
     for inner in (tmp_path / "attempt-0001", next(tmp_path.glob("*/step-*"))):
-        with pytest.raises(CheckpointError, match="a part of a checkpoint folder"):
+        with pytest.raises(CheckpointError, match="inside a checkpoint folder"):
             restore(inner, {})
 
 

@@ -126,7 +126,7 @@ def test_an_upload_is_whole_and_a_bare_copy_says_what_it_needs(tmp_path, capsys)
     assert restore(tmp_path / "uploaded", again := build(1)) == 0 and frozen(again) == frozen(state)
     with pytest.raises(CheckpointError, match="none can be used"):
         restore(bare, build(1))
-    assert f"its frozen parameters lie in {bare}/frozen/" in capsys.readouterr().err
+    assert f"its frozen parameters are stored in {bare}/frozen/" in capsys.readouterr().err
     with pytest.raises(CheckpointError, match="copy `frozen` along"):
         command("export", bare, tmp_path / "out")
     with pytest.raises(CheckpointError, match="no usable checkpoint"):

@@ -193,7 +193,7 @@ def test_what_cannot_be_used_is_named(tmp_path):
     (tmp_path / "pointer").write_text("version https://git-lfs.github.com/spec/v1")
 
     assert "does not exist" in refusal("nowhere") and "holds no DCP checkpoint" in refusal("step")
-    assert "is no safetensors file" in refusal("last.pt") and "git lfs pull" in refusal("pointer")
+    assert "is not a safetensors file" in refusal("last.pt") and "git lfs pull" in refusal("pointer")
     assert "the job has tied them" in refusal("untied") and "both 'actor.' and 'critic.'" in refusal("two")
     assert "has no optimizer" in refusal("safetensors/it", init_keys=["model", "optim"])
     assert "takes only modules" in refusal("run/it", build(2) | {"epoch": 0}, init_keys=["epoch"])
@@ -205,7 +205,7 @@ def test_what_cannot_be_used_is_named(tmp_path):
     (tmp_path / "bare dcp/it/.metadata").write_bytes(pickle.dumps(Trap(tmp_path / "sprung")))
     assert "cannot read" in refusal("bare dcp/it") and not (tmp_path / "sprung").exists()
     (tmp_path / "step/it/rank-00000.revoked").touch()
-    assert "made it suspect" in refusal("step/it")
+    assert "may have corrupted it" in refusal("step/it")
     with pytest.raises(CheckpointError, match=r"call restore\(\) before"):
         Checkpointer(tmp_path / "ckpt", build(2), init_from=tmp_path / "run/it").save(0)
 

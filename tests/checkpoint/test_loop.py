@@ -41,7 +41,7 @@ def test_what_is_changed_between_restore_and_steps_stays(tmp_path, capfd):
 
     assert capfd.readouterr().err == (
         f"slurmrecover: resumed after step 2 in {tmp_path}; "
-        "snapshots outlive only a crash of this process, because this is not a Slurm job.\n"
+        "snapshots survive only a crash of this process, because this is not a Slurm job.\n"
     )
 
 
@@ -52,7 +52,7 @@ def test_a_second_loop_goes_back_only_when_told_to(tmp_path, capfd):
             next(ckpt.steps(9))
         assert (ckpt.restore(), next(ckpt.steps(9))) == (3, 4)
 
-    assert "the loop was left in step 4, which is not saved" in capfd.readouterr().err
+    assert "the loop exited during step 4, which is not saved" in capfd.readouterr().err
 
 
 def test_a_step_that_is_saved_again_has_its_later_state(tmp_path, capfd):
@@ -83,9 +83,9 @@ def test_steps_count_the_whole_run(tmp_path):
         assert (list(ckpt.steps(2)), list(ckpt.steps(4))) == ([0, 1], [2, 3])
         with pytest.raises(CheckpointError, match="all epochs' steps"):
             list(ckpt.steps(4))
-        with pytest.raises(CheckpointError, match="whole number"):
+        with pytest.raises(CheckpointError, match="as an integer"):
             list(ckpt.steps(1e3))
-        with pytest.raises(CheckpointError, match="must count upwards"):
+        with pytest.raises(CheckpointError, match="must increase"):
             ckpt.save(2)
 
 
@@ -102,9 +102,9 @@ def test_steps_count_the_whole_run(tmp_path):
         ({"persist_every": 1.5}, "persist_every=1.5 is neither"),
         ({"keep": 1}, "at least 2"),
         ({"keep": "3"}, "at least 2"),
-        ({"keep_every": "1h"}, "keep_every='1h' is no whole number"),
-        ({"keep_best": 0}, "keep_best=0 is no whole number"),
-        ({"best": "lowest"}, "none of 'min', 'max'"),
+        ({"keep_every": "1h"}, "keep_every='1h' is not a positive integer"),
+        ({"keep_best": 0}, "keep_best=0 is not a positive integer"),
+        ({"best": "lowest"}, "must be one of 'min', 'max'"),
         ({"on_durable": "upload.sh"}, "cannot be called"),
         ({"allow_nan": ["modle"]}, "allow_nan names 'modle'"),
         ({"overhead": 1}, "for 1%, pass 0.01"),

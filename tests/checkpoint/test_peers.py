@@ -278,7 +278,7 @@ def test_when_a_node_and_its_peer_die_the_job_falls_back_to_the_last_file_and_sa
 
     restarted = nodes.run("dec", restore)
 
-    assert restarted == [0] * 3 and "so the job falls back to its last file" in restarted.said
+    assert restarted == [0] * 3 and "so the job falls back to its last checkpoint on disk" in restarted.said
 
 
 @pytest.mark.slow
@@ -323,7 +323,9 @@ def train_in_little_memory(rank):
 def test_the_first_line_names_the_memory_that_copies_need_and_snapshots_go_on_without(nodes):
     [first_line] = nodes.run("ab", train_in_little_memory).said.splitlines()
 
-    assert "A dead node costs all since the last file" in first_line and "ask for --mem=" in first_line
+    assert (
+        "A dead node loses all work since the last checkpoint on disk" in first_line and "ask for --mem=" in first_line
+    )
     assert nodes.copies_on("a") == {} and nodes.ask("a", protocol.Finish()).step == 1
 
 
@@ -386,5 +388,5 @@ def test_peers_0_makes_no_copies(nodes):
 
 @pytest.mark.parametrize("peers", [-1, 0.5, "1", None])
 def test_a_wrong_number_of_peers_is_refused(tmp_path, peers):
-    with pytest.raises(CheckpointError, match="is no number of nodes; pass 1"):
+    with pytest.raises(CheckpointError, match="is not a number of nodes; pass 1"):
         Checkpointer(tmp_path, {}, peers=peers)

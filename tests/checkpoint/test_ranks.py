@@ -245,7 +245,7 @@ def replicas_that_part(folder, saving, parting_step):
 def test_replicas_that_differ_are_each_saved(tmp_path, parting_step):
     saved = on_ranks(2, replicas_that_part, tmp_path, True, parting_step)
 
-    assert saved[0] != saved[1] and saved.said.count("each rank now saves all that it has") == 1
+    assert saved[0] != saved[1] and saved.said.count("each rank now saves its full state") == 1
     assert on_ranks(2, replicas_that_part, tmp_path, False, None) == saved
 
 

@@ -17,7 +17,7 @@ def test_a_partial_restore_is_made_whole_by_steps_and_never_saved(tmp_path, capf
 
     with Checkpointer(tmp_path, state := {"model": 0, "optim": 0}) as ckpt:
         ckpt.restore(only=["model"])
-        with pytest.raises(CheckpointError, match="has not restored whole"):
+        with pytest.raises(CheckpointError, match="has not fully restored"):
             ckpt.save(1)
         assert [(step, state["optim"]) for step in ckpt.steps(2)] == [(1, 2)]
     assert "steps() now loads all of it" in capfd.readouterr().err
@@ -27,7 +27,7 @@ def test_a_partial_restore_is_made_whole_by_steps_and_never_saved(tmp_path, capf
         assert [(step, dict(state)) for step in ckpt.steps(3)] == [(2, {"model": 1, "optim": 0})]
         state["optim"] = 5
         ckpt.save(3)
-    assert "goes on with the rest afresh" in capfd.readouterr().err
+    assert "the other keys keep their initial values" in capfd.readouterr().err
 
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     with Checkpointer(tmp_path, state := {"model": 0, "optim": 0}, overwrite=True) as ckpt:
@@ -45,7 +45,7 @@ def test_a_restore_that_fails_half_way_is_not_saved_over_the_run(tmp_path):
         ckpt.save(0)
         with pytest.raises(CheckpointError, match="does not match"):
             ckpt.restore()
-        with pytest.raises(CheckpointError, match="has not restored whole"):
+        with pytest.raises(CheckpointError, match="has not fully restored"):
             ckpt.save(1)
 
 
@@ -141,4 +141,4 @@ def test_no_message_advises_dropping_a_loader(tmp_path):
     on_ranks(2, with_a_loader, tmp_path, True)
 
     [error] = on_ranks(1, with_a_loader, tmp_path, False)
-    assert str(error).endswith("so it cannot go to 1; run with 2.")
+    assert str(error).endswith("so it cannot be loaded on 1; run with 2.")

@@ -424,7 +424,7 @@ def a_loop():
         (nested(201), "x is nested more than 200 levels deep"),
         (nested(3000), "x is nested more than 200 levels deep"),
         (nested(40, lambda inner: (inner,) * 4), "more than 2,000,000 containers and arrays"),
-        ([10**5000], "more digits than Python reads"),
+        ([10**5000], "more digits than Python can parse"),
         (Box(threading.Lock()), "give it state_dict"),
         (torch.empty(1, device="meta"), "x has no values yet"),
         ({torch.ones(1): 1}, "x has a Tensor as a key"),

@@ -251,7 +251,7 @@ def test_a_folder_that_hangs_during_a_restore(tmp_path):
     receipt.unlink()
     os.mkfifo(receipt)
 
-    with pytest.raises(CheckpointError, match=r"has hung: nothing has moved for 0\.3 s"):
+    with pytest.raises(CheckpointError, match=r"has hung: no I/O has completed for 0\.3 s"):
         restore(tmp_path, counter(), timeout=0.3)
     receipt.write_text("")
 

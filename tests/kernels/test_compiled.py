@@ -62,7 +62,7 @@ REFUSED = {
     "volatile read in line 2": kernel_with("volatile int *v = p; while (*v < 9) {}"),
     "volatile read in line 1": kernel_with("f(p);", "__device__ void f(int *p) { while (*(volatile int *)p) {} }"),
     "atomic or volatile": kernel_with("int seen; do { seen = atomicOr(p, 0); } while (seen < 9);"),
-    "that a stop has turned away": kernel_with("for (;;) { int seen = __ldcv(p); if (seen) break; }"),
+    "that was skipped after a stop": kernel_with("for (;;) { int seen = __ldcv(p); if (seen) break; }"),
     "allow_locks": kernel_with("while (!peek(p));", "__device__ int peek(int *p) { return atomicAdd(p, 0); }"),
     "loops on an atomic": kernel_with("int v; do { v = atomicCAS(p, 9, 9); } while (v != 9);"),
     "split it into two": kernel_with(
@@ -77,7 +77,7 @@ REFUSED = {
     "defined in line 2 too": "#if A\n__global__ void k(int) {}\n#else\n__global__ void k() {}\n#endif",
     "'{' is never closed": "__global__ void k() {\n#if A\nif (1) {\n#else\nif (0) {\n#endif\n}}",
     "comment is never closed": PLAIN + "/*",
-    "a directive splits": "__global__ void k(int a\n#if A\n, int b\n#endif\n) {}",
+    "a preprocessor directive is inside": "__global__ void k(int a\n#if A\n, int b\n#endif\n) {}",
     "follow '='": "__global__ void k(int a = 1) {}",
     "follow '...'": "template <class... T> __global__ void k(T... a) {}",
     "used here without the guard": PLAIN + "\n__global__ void parent() { k<<<1, 1>>>(0); }",

@@ -222,7 +222,7 @@ def test_a_crash_at_any_step_changes_nothing(tmp_path, capfd, loader, setup):
     assert_resumes_exactly(lambda run: fit(run, loader, setup), tmp_path, f"{loader} {setup}")
 
     said = capfd.readouterr().err
-    assert "differs from an undisturbed" not in said and said.count("has nothing to do") == 1
+    assert "differs from an uninterrupted" not in said and said.count("has nothing to do") == 1
 
 
 @pytest.mark.parametrize(("short", "long"), [({"max_epochs": 2}, {}), ({"max_steps": 4}, {"max_steps": 8})])

@@ -72,5 +72,5 @@ def test_the_batches_that_are_done_are_not_loaded_again(tmp_path):
 def test_what_has_no_batches_or_cannot_begin_again_is_refused():
     with pytest.raises(CheckpointError, match="has no batches"):
         next(ResumableLoader([]))
-    with pytest.raises(CheckpointError, match="can be iterated again"):
+    with pytest.raises(CheckpointError, match="can be iterated more than once"):
         ResumableLoader(iter([1]))

@@ -191,7 +191,7 @@ def test_a_crash_at_any_step_changes_nothing(tmp_path, capfd, data, setup):
     assert_resumes_exactly(lambda run: train(run, data, setup), tmp_path, f"{data} {setup}")
 
     said = capfd.readouterr().err
-    assert "differs from an undisturbed" not in said and said.count("has nothing to do") == 1
+    assert "differs from an uninterrupted" not in said and said.count("has nothing to do") == 1
 
 
 @pytest.mark.parametrize("data", ["shuffled", "stream"])

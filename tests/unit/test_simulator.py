@@ -139,13 +139,13 @@ def test_a_config_that_recovers_nothing_is_refused(action):
         ("--gpus 100", []),
         ("--gpus 16,384 --days 7d", ["more --days"]),
         ("--gpus 512 --days 30", ["more --days"]),
-        ("--gpus 16384 --spares 10", ["more --spares"]),
+        ("--gpus 16384 --spares 10", ["Raise --spares"]),
     ],
 )
 def test_advice_is_given_only_where_it_helps(run_cli, options, advice):
     text = run_cli("simulate", *options.split()).stdout
     assert "Effective training time" in text
-    assert [each for each in ("more --days", "more --spares", "budgets.drains") if each in text] == advice
+    assert [each for each in ("more --days", "Raise --spares", "budgets.drains") if each in text] == advice
 
 
 def test_the_command_prints_plots_and_reads_a_trace(run_cli, tmp_path):

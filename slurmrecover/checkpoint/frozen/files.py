@@ -52,7 +52,7 @@ def find(folder: Folder, snapshot: Snapshot, name: str) -> Path:
     if found := next(filter(_is_whole, (folder.step_path(snapshot) / FROZEN / name, shared)), None):
         return found
     raise DamagedError(
-        f"its frozen parameters lie in {shared}, which is missing (copy `{FROZEN}` along with a step, "
+        f"its frozen parameters are stored in {shared}, which is missing (copy `{FROZEN}` along with a step, "
         "or have the script load the same base model)"
     )
 

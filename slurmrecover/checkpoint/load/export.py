@@ -80,7 +80,7 @@ def whole_entry(step: SavedStep, key: str) -> Entry:
 
 
 def describe_difference(name: str) -> str:
-    return f"{name} is each rank's own, with no word on how the parts join"
+    return f"{name} is stored per rank, without sharding information to merge it"
 
 
 @contextlib.contextmanager

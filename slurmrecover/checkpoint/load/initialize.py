@@ -32,7 +32,7 @@ def initialize(job: JobContext) -> str:
         return ""
     if any(deepspeed.is_engine(each) for _, each in walk(job.state)):
         raise CheckpointError(
-            "init_from cannot reach a DeepSpeed engine's master weights; load them before deepspeed.initialize()."
+            "init_from cannot set a DeepSpeed engine's master weights; load them before deepspeed.initialize()."
         )
     location = Location(*ranks.from_rank_0(locate, path, job.settings.timeout))
     plan = ranks.together(_Plan, job, location)
@@ -198,7 +198,9 @@ def _named(path: str, values: dict[str, Any]) -> dict[str, Any]:
 
 def _refuse(names: list[str], has: str, lacks: str) -> None:
     if names:
-        raise CheckpointError(f"init_from does not fit: {has} has {_some(names)}, which {lacks} lacks; {FIX}.")
+        raise CheckpointError(
+            f"init_from does not match the model: {has} has {_some(names)}, which {lacks} lacks; {FIX}."
+        )
 
 
 def _some(names: list[str]) -> str:

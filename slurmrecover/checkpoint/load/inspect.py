@@ -48,7 +48,7 @@ class ListedStep(Struct):
 def open_folder(path: Path) -> Folder:
     folder = Folder(path, Settings.timeout)
     if not folder.run_io(path.is_dir):
-        raise CheckpointError(f"{path} is no folder; name the one that the job gave to Checkpointer.")
+        raise CheckpointError(f"{path} is not a folder; pass the one that the job gave to Checkpointer.")
     return folder
 
 
@@ -169,7 +169,7 @@ def roll_back(folder: Folder, step: int, attempt: int | None) -> list[int]:
         listed = next(judged(folder, each) for each in survey(folder, step) if each.snapshot == target)
         if listed.condition is Condition.DIVERGED:
             raise CheckpointError(
-                f"Step {step} is not one to resume from, as {listed.problem}; choose an earlier one. If such "
+                f"Step {step} cannot be resumed from, as {listed.problem}; choose an earlier one. If such "
                 f"values are right, pass allow_nan=[KEY] to Checkpointer, and call restore(step={step})."
             )
         later = folder.pin_later_than(target)

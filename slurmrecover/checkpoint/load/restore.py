@@ -85,12 +85,14 @@ class Restore:
         for snapshot, saved_by in self._doubted_old:
             if restored := self._load(snapshot, saved_by):
                 self.verdicts = []
-                self.warnings.append(f"no step in {folder.path} is finite, so the newest is resumed from after all")
+                self.warnings.append(
+                    f"no step in {folder.path} is free of inf and NaN, so the job resumes from the newest anyway"
+                )
                 return restored
         if self._ask_folder(self._has_lost_something):
             raise CheckpointError(
                 f"{folder.path} has held checkpoints, but none can be used now; "
-                "bring one back from a backup, or remove the folder to start from nothing."
+                "restore one from a backup, or remove the folder to start from scratch."
             )
         return None
 
@@ -128,7 +130,9 @@ class Restore:
         (attempt, number), saved_by = self._ask_folder(find)
         if restored := self._load(Snapshot(attempt, number), saved_by):
             return restored
-        raise CheckpointError(f"Step {number} in {folder.path} is damaged; choose another, or call restore() alone.")
+        raise CheckpointError(
+            f"Step {number} in {folder.path} is damaged; choose another, or call restore() without a step."
+        )
 
     def _has_lost_something(self) -> bool:
         """A first checkpoint that was revoked or had diverged is no loss: the job never had a good one."""
@@ -185,7 +189,7 @@ class Restore:
         self._passed_over[snapshot] = condition
         self._has_met_damage |= condition is Condition.DAMAGED
         if self._ranks.rank == 0:
-            warn(f"step {snapshot.step} is {'damaged' if condition is Condition.DAMAGED else 'passed over'}: {problem}")
+            warn(f"step {snapshot.step} is {'damaged' if condition is Condition.DAMAGED else 'skipped'}: {problem}")
 
     def _open(self, snapshot: Snapshot, rank: int) -> Shard:
         nearest = next(filter(None, (source.open(snapshot, rank) for source in self._sources)))
@@ -250,10 +254,10 @@ class Restore:
             check = check or ReshardCheck(open_shard, 0)
             if (key := check.first_different_key(rank, must_be_alike)) is not None:
                 is_vital = any(is_optimizer_or_loader(each) for _, each in walk(self._job.state.get(key)))
-                other_fix = "" if is_vital else f", or start it afresh with reset_on_resize=[{key!r}]"
+                other_fix = "" if is_vital else f", or skip it with reset_on_resize=[{key!r}]"
                 raise CheckpointError(
-                    f"{key!r} differs between the {saved_by} ranks that saved {self._folder.path}, so it cannot go to "
-                    f"{ranks.size}; run with {saved_by}{other_fix}."
+                    f"{key!r} differs between the {saved_by} ranks that saved {self._folder.path}, so it cannot be "
+                    f"loaded on {ranks.size}; run with {saved_by}{other_fix}."
                 )
         return read_contents(open_shard(ranks.rank % saved_by))
 

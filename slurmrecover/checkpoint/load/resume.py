@@ -33,7 +33,7 @@ def resume(
         only = step = rollback = None
     restored = (restore := Restore(job, guard, only)).run(step)
     warnings = restore.warnings if restore.latest_attempt else job.ranks.on_rank_0(_find_foreign, job, goes_on) or []
-    notes = ["this job went back with restore() before its restart, and does not do so again"] if is_repeat else []
+    notes = ["this job rolled back with restore() before its restart, and does not do so again"] if is_repeat else []
     initialized = "" if restored or job.has_detached_weights else initialize(job)
     if restored and only is None:
         is_tolerated = (restored.snapshot, Mark.TOLERATED) in restore.verdicts
@@ -43,7 +43,7 @@ def resume(
     elif not restored or overwrite:
         guard.begin(job.state, may_be_replaced=not goes_on)
         if restored and only:
-            warnings.append(f"only {list(only)} are restored, and the run goes on with the rest afresh")
+            warnings.append(f"only {list(only)} are restored, and the other keys keep their initial values")
     if not restored or only is None or overwrite:
         parent = restored.snapshot if restored else None
         job.owner.origin = Origin(parent, restore.latest_attempt, others_newest, rollback, tuple(restore.verdicts))
@@ -91,7 +91,9 @@ def _tell_of_fallback(folder: Folder, restore: Restore, restored: Restored | Non
         return []
     if restored and (restored.from_memory or not folder.has_mark(restored.snapshot, Mark.PLANNED)):
         return []
-    fallback = "falls back to its last file" if restored else "starts again, with no file to fall back to"
+    fallback = (
+        "falls back to its last checkpoint on disk" if restored else "starts from scratch, with no checkpoint on disk"
+    )
     return [f"no later snapshot is left on the last run's nodes or their peers, so the job {fallback}"]
 
 
@@ -111,7 +113,7 @@ def _find_foreign(job: JobContext, goes_on: bool) -> list[str]:
     """After a `restore()`, the script can load another tool's checkpoint itself. `steps()` alone would just begin."""
     found = None if job.settings.init_from else job.folder.run_io(foreign.find, job.folder.path)
     if found and found.tool and goes_on and not job.settings.overwrite:
-        raise CheckpointError(f"{found}; to start from it, {found.fix}. To start from nothing, choose another folder.")
+        raise CheckpointError(f"{found}; to start from it, {found.fix}. To start from scratch, choose another folder.")
     return [f"{found}, so this run starts from the state that the script has built; see init_from"] if found else []
 
 

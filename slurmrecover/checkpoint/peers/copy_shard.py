@@ -103,4 +103,4 @@ def _fetch(link: Link, offset: int, memory: Bytes) -> None:
 def _stamp_of(slot: Bytes) -> Stamp:
     if stamp := stamp_in(slot.data):
         return stamp
-    raise CheckpointError("A rank of the last run is still at work; end it, and run the job again.")
+    raise CheckpointError("A rank of the previous run is still running; kill it, and run the job again.")

@@ -24,7 +24,7 @@ def why_no_copies(job: JobContext) -> str | None:
 
     def why_not() -> str:
         if (held := job.keeper.held) is None:
-            return "a node's slurmrecover is too old for copies on a peer; have it upgraded"
+            return "a node's slurmrecover is too old for copies on a peer; ask an admin to upgrade it"
         # What the keeper holds of the last run counts as used, and is freed before the first snapshot.
         return memory.why_no_room(needed - held, memory.find_limits(len(here)), "snapshots with copies on a peer")
 

@@ -37,7 +37,7 @@ _NO_CONTACT = f"The ranks could not connect to each other; unless one of them ha
 _Value = TypeVar("_Value")
 _abandoned: list[Any] = []  # requests, which keep alive the memory that MPI may still use
 # `if rank == 0: save()` is a habit from torch.save, and here it would hang without a word.
-_slow_ranks = SlowHint(120.0, "other ranks have not come for {:g} s; all must make each Checkpointer call")
+_slow_ranks = SlowHint(120.0, "waited {:g} s for the other ranks; every rank must make each Checkpointer call")
 
 
 class Ranks:

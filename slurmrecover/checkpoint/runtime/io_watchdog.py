@@ -23,7 +23,7 @@ _FIXES = {
     errno.EDQUOT: "free some space, or ask for a larger quota",
     errno.EROFS: "choose a folder that every node can write",
     errno.EACCES: "choose a folder that the job's user can write",
-    errno.ENOENT: "it was removed while in use, so see what did that, and give each job a folder of its own",
+    errno.ENOENT: "it was removed while in use, so find out what removed it, and give each job a folder of its own",
     errno.EEXIST: "a file has that name, so choose another",
     errno.ENOTDIR: "a file is in the way, so choose another path",
     errno.EFBIG: "raise the job's ulimit -f",
@@ -54,7 +54,7 @@ class WatchedFolder:
         self.moved += count
 
     def error(self, cause: str, code: int | None) -> FolderError:
-        fix = _FIXES.get(code or 0, "mend that, and run the job again")
+        fix = _FIXES.get(code or 0, "fix that, and run the job again")
         return FolderError(f"Cannot use the checkpoint folder {self.path}: {cause}; {fix}.", cause, code)
 
     def run_io(self, work: Callable[..., _Value], *arguments: Any) -> _Value:
@@ -108,7 +108,7 @@ class IOWatchdog:
             return
         speed = (moved - self._moved) / (time.monotonic() - self._since)
         if speed < _MIN_BYTES_A_SECOND and self._was_slow:
-            symptom = f"is too slow, at {speed / 1e6:.2f} MB/s" if speed else "has hung: nothing has moved"
+            symptom = f"is too slow, at {speed / 1e6:.2f} MB/s" if speed else "has hung: no I/O has completed"
             raise StuckError(
                 f"The checkpoint folder {self._folder.path} {symptom} for {self._folder.timeout:g} s; "
                 "have its file system checked, or raise timeout=."

@@ -38,7 +38,9 @@ class JaxStore:
 
     def __init__(self, client: Any, prefix: str) -> None:
         if not hasattr(client, "key_value_increment"):
-            raise CheckpointError("This JAX is too old for its processes to meet through it; upgrade it to 0.10.")
+            raise CheckpointError(
+                "This JAX is too old for Checkpointer to use its coordination service; upgrade it to 0.10."
+            )
         self._client, self._prefix = client, f"{prefix}/"
 
     def set(self, key: str, value: str) -> None:

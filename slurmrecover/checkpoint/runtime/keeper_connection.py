@@ -153,7 +153,7 @@ def start_own_keeper(folder: WatchedFolder) -> KeeperConnection:
             if process and _has_failed(process):
                 break
             time.sleep(0.02)  # it was just ending, or not yet listening
-    raise CheckpointError(f"The keeper process does not start; see that `{sys.executable} -m slurmrecover` runs.")
+    raise CheckpointError(f"The keeper process does not start; check that `{sys.executable} -m slurmrecover` runs.")
 
 
 def _spawn(address: str) -> subprocess.Popen[bytes] | None:

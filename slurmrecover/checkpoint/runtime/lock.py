@@ -216,10 +216,10 @@ class FolderOwner:
             holds = f"{folder.path} holds step {held.snapshot.step}"
             if not self._overwrite:
                 raise CheckpointError(
-                    f"{holds} of a run that this job has not restored whole; "
+                    f"{holds} of a run that this job has not fully restored; "
                     "call restore() first, choose another folder, or pass overwrite=True to replace that run."
                 )
-            warn(f"{holds} of another run, which will be replaced but for its pins")
+            warn(f"{holds} of another run, which will be replaced, except for its pinned steps")
         return Origin(None, folder.latest_attempt())
 
     def _seal(self, origin: Origin) -> int:
@@ -241,4 +241,4 @@ class FolderOwner:
 
 def describe_pins(steps: list[int]) -> str:
     named = f"step {steps[0]} is" if len(steps) == 1 else f"steps {', '.join(map(str, steps))} are"
-    return f"the later {named} pinned; `slurmrecover checkpoint unpin` lets a step go."
+    return f"the later {named} pinned; `slurmrecover checkpoint unpin` lets a step be deleted."

@@ -22,7 +22,7 @@ NEVER = datetime.timedelta(days=7)  # a rank may load or evaluate for hours
 FIRST_CONTACT = datetime.timedelta(minutes=5)  # once all ranks have come; PyTorch before 2.8 connects every pair
 _SECONDS_TO_CONNECT = 16.0  # TCP's fifth try is at 15 s
 _INTERFACE = "GLOO_SOCKET_IFNAME"
-FIX = f"set {_INTERFACE} on every rank to an interface that leads to the other nodes"
+FIX = f"set {_INTERFACE} on every rank to an interface that can reach the other nodes"
 
 
 class Rendezvous:

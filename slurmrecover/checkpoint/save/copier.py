@@ -83,7 +83,7 @@ class Copier:
             )
         if mismatch:
             self._job.announcer.warn_once(
-                "state that should be alike on several ranks is not, so each rank now saves all that it has"
+                "replicated state differs between ranks, so each rank now saves its full state"
             )
             self._planner.stop_dividing()
             pending = self._lay_out(flat)
@@ -119,7 +119,7 @@ class Copier:
             for slot in self.slots.pair if is_first else ():
                 slot.free_pages()
             self._keeper.reserve(0)
-            loss = "Until then there are no snapshots, and any failure costs all since the last file"
+            loss = "Until then there are no snapshots, and any failure loses all work since the last checkpoint on disk"
             self._job.announcer.warn_once(f"{refusal[1]}. {loss}")
         elif copies.is_on:
             if problem := copies.make_room(size, partial(why_not, "copies on a peer")):

@@ -26,7 +26,7 @@ class NcclGroups:
             if hasattr(backend, "get_error") and (kind := backend.get_error().name) != "SUCCESS":
                 raise CheckpointError(
                     f"An NCCL collective has failed ({kind}), so the state may be corrupt and is not saved; "
-                    "run the job again to resume from before."
+                    "run the job again to resume from an earlier snapshot."
                 )
 
     @property

@@ -211,7 +211,8 @@ class Slots:
             if self._claim.acquire(blocking=False):
                 self._is_given_up = True
                 raise CheckpointError(
-                    f"The GPU has not got to the last snapshot in {seconds:g} s, as behind a collective that is stuck; "
+                    f"The GPU has not finished the last snapshot in {seconds:g} s, perhaps because a collective is "
+                    "stuck; "
                     "run the job again to resume from the one before."
                 )
         if self._thread:

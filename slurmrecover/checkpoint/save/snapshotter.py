@@ -28,7 +28,10 @@ from slurmrecover.storage.slot import Verdict
 _SECONDS_BETWEEN_VOTES = 0.05  # while the job waits for the folder
 _SECONDS_FOR_MARKS, _SECONDS_FOR_A_PIN = 0.01, 1.0
 _SECONDS_FOR_THE_GPU = 5.0  # after an error, when its stream may be stuck in a collective
-_SUSPECT = "A GPU fault has made this job's state suspect, so it is not saved; run the job again to resume from before."
+_SUSPECT = (
+    "A GPU fault may have corrupted this job's state, so it is not saved; "
+    "run the job again to resume from an earlier snapshot."
+)
 
 
 class Snapshotter:
@@ -164,7 +167,7 @@ class Snapshotter:
         if vote.readiness == Readiness.POISONED and not self._is_poisoned:
             self._is_poisoned = True
             self._job.announcer.warn_once(
-                "a GPU fault has made this job's state suspect, so no more snapshots are taken"
+                "a GPU fault may have corrupted this job's state, so no more snapshots are taken"
             )
         if vote.is_copy_refused:
             self._job.announcer.note_copies("shared memory for copies on a peer is refused; raise --mem or ulimit -f")

@@ -157,7 +157,7 @@ class LoadTargets:
         if entry.layout:
             layout = describe_layout(live) if arrays.is_sharded(live) else "no DTensor"
             if layout != entry.layout:
-                return f"{layout} in the job, but {entry.layout} in the checkpoint, which cannot be cut anew"
+                return f"{layout} in the job, but {entry.layout} in the checkpoint, which cannot be resharded"
             live = arrays.local_part(live)
         meta = arrays.meta_of(live)
         return "" if meta == entry.meta else f"{meta} in the job, but {entry.meta} in the checkpoint"
@@ -194,7 +194,9 @@ class LoadTargets:
         if not arrays.is_sharded(live):
             return None
         if (placement := self.placements.of(live, self.key)) is None:
-            raise CheckpointError(f"{path} is {describe_layout(live)}, which cannot be cut from a whole; {FIX}.")
+            raise CheckpointError(
+                f"{path} is {describe_layout(live)}, which cannot be sharded from a full tensor; {FIX}."
+            )
         return placement.sharding.box_at(placement.place, tuple(live.shape))
 
     def make(self, name: str, path: str, like: Any = None) -> Any:
@@ -202,7 +204,7 @@ class LoadTargets:
             return self._first[name]  # what was tied stays tied
         entry = self.entries[name]
         if entry.layout:
-            raise CheckpointError(f"{path} is {entry.layout} in the checkpoint, which cannot be cut anew; {FIX}.")
+            raise CheckpointError(f"{path} is {entry.layout} in the checkpoint, which cannot be resharded; {FIX}.")
         if arrays.is_sharded(like) and entry.meta.tensor:
             made = self._allocate_sharded(entry, like)
         else:

@@ -52,7 +52,7 @@ class PartTargets:
     def cut_from_whole(self, live: Sharded, name: str, path: str) -> None:
         """For one that was saved as a plain array or a DTensor."""
         if (entry := self._targets.entries[name]).layout:
-            raise CheckpointError(f"{path} is {entry.layout} in the checkpoint, which cannot be cut anew; {FIX}.")
+            raise CheckpointError(f"{path} is {entry.layout} in the checkpoint, which cannot be resharded; {FIX}.")
         _check_fit(live, entry.meta, path)
         self._prepare(live, path)
         for view, box in _views_within(live, entry.meta, self._targets.plan.clear_first):

@@ -31,7 +31,9 @@ def check_state(values: list[Any]) -> None:
     held = {id(each) for each in values}
     for engine in filter(is_engine, values):
         if engine.zero_nvme_offload_optimizer() or getattr(engine.optimizer, "params_in_nvme_and_cpu", False):
-            raise CheckpointError("A snapshot cannot reach what DeepSpeed offloads to NVMe; offload to the CPU.")
+            raise CheckpointError(
+                "A snapshot cannot include state that DeepSpeed offloads to NVMe; offload to the CPU."
+            )
         if engine.zero_elastic_checkpoint() or engine.zero_quantized_nontrainable_weights():
             raise CheckpointError(
                 "A snapshot cannot hold DeepSpeed's elastic_checkpoint or zero_quantized_nontrainable_weights; "

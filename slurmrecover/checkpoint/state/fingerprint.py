@@ -32,7 +32,8 @@ class Fingerprint:
         for keys, value in found:
             if isinstance(value, Mapping) and len(value) == 2 and set(value) == {"state", "param_groups"}:
                 raise CheckpointError(
-                    f"{_path_of(keys)} is an optimizer's state_dict(), which a restore would not reach; "
+                    f"{_path_of(keys)} is an optimizer's state_dict(), which a restore would not load into the "
+                    "optimizer; "
                     "put the optimizer itself into the state."
                 )
             lines.append(f"{_path_of(keys)} {_describe(value)}")
@@ -166,6 +167,6 @@ def describe_overridden(script: Hyperparameters, first: Hyperparameters | None, 
     named = "; ".join(f"{path} is {restored[path]}, not {script[path]}" for path in changed[:_MAX_NAMED])
     more = f"; and {len(changed) - _MAX_NAMED} more" if changed[_MAX_NAMED:] else ""
     return (
-        f"this script has changed its optimizer's settings, but the checkpoint's count: {named}{more}. "
-        "To change a learning rate or the like in mid-run, set it once the state is restored"
+        f"this script has changed its optimizer's settings, but the checkpoint's values override them: {named}{more}. "
+        "To change a setting such as the learning rate, set it after the restore"
     )

@@ -59,7 +59,7 @@ class FlatState:
             self.tree = plain_data.encode(tree)
         except ValueError:
             raise CheckpointError(
-                "The state holds a whole number with more digits than Python reads; hold it as int.to_bytes()."
+                "The state holds an integer with more digits than Python can parse; store it with int.to_bytes()."
             ) from None
         if len(self.tree) > limits.MAX_JSON_BYTES:
             raise CheckpointError(limits.TOO_MUCH_JSON)
@@ -153,7 +153,7 @@ class FlatState:
         if len(self._above) > limits.MAX_DEPTH:
             top = path.partition(".")[0]
             if len(set(map(id, self._above))) < len(self._above):
-                raise CheckpointError(f"{top} contains itself, so it cannot be saved; take the loop out.")
+                raise CheckpointError(f"{top} contains itself, so it cannot be saved; remove the circular reference.")
             raise CheckpointError(
                 f"{top} is nested more than {limits.MAX_DEPTH} levels deep, so it cannot be saved; make it flatter."
             )
@@ -233,7 +233,9 @@ class FlatState:
 
     def _pickle(self, value: Any, path: str) -> object:
         if any(kind.__name__ == "DataLoader" for kind in type(value).__mro__):
-            raise CheckpointError(f"{path} is a DataLoader, which has no position; use torchdata's StatefulDataLoader.")
+            raise CheckpointError(
+                f"{path} is a DataLoader, which cannot save its position; use torchdata's StatefulDataLoader."
+            )
         detail = ""
         if arrays.is_tensor(value) or isinstance(value, np.ndarray):
             detail = f" ({value.dtype}, {getattr(value, 'layout', 'not plain numbers')})"

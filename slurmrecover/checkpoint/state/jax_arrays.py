@@ -89,7 +89,8 @@ def local_values(array: Any, path: str) -> Any:
     """`Sharded` for an array that the job's devices share, and the array itself for one that is this process's own."""
     if array.is_deleted():
         raise CheckpointError(
-            f"{path} was donated to a function, and is gone; put what the function returns back into the state."
+            f"{path} was donated to a jitted function, and is deleted; "
+            "put what the function returns back into the state."
         )
     if getattr(getattr(sharding := array.sharding, "spec", None), "unreduced", None):
         raise CheckpointError(f"{path} is an unreduced sum, which cannot be saved; reshard it first.")

@@ -19,7 +19,7 @@ TOO_MANY_OBJECTS = (
 
 TOO_MUCH_JSON = (
     f"The state's plain values take more than {MAX_JSON_BYTES >> 20} MiB, so it cannot be saved; "
-    "hold long lists of numbers, and bytes, in arrays."
+    "store long lists of numbers, and bytes, as arrays."
 )
 
 

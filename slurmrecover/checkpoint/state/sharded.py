@@ -156,4 +156,4 @@ def _numbers(given: Iterable[int], name: str) -> tuple[int, ...]:
             return numbers
     except TypeError:
         pass
-    raise CheckpointError(f"Sharded() got {name}={given!r}; pass whole numbers that are not negative.")
+    raise CheckpointError(f"Sharded() got {name}={given!r}; pass integers that are not negative.")

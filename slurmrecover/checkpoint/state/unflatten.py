@@ -63,7 +63,7 @@ class Unflattener:
         items = self._by_key(self._contents.state)
         has, holds = (set(filter(is_wanted, keys)) for keys in (state, items))
         if not self._same_start and has != holds:
-            fix = "to go on training, add the others to the state" if has < holds else FIX
+            fix = "to continue training, add the others to the state" if has < holds else FIX
             fix += f". For an evaluation alone, call restore(only={list(state)})" if has < holds else ""
             raise CheckpointError(f"The checkpoint holds {list(items)}, but the job's state has {list(state)}; {fix}.")
         plans = {key: _constant(state[key]) for key in state if key not in has}

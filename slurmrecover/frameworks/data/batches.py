@@ -18,7 +18,8 @@ class ResumableLoader:
     def __init__(self, loader: Iterable[Any]) -> None:
         if not isinstance(loader, Iterable) or (isinstance(loader, Iterator) and not isinstance(loader, Sized)):
             raise CheckpointError(
-                f"ResumableLoader needs what can be iterated again, like a DataLoader, not a {type(loader).__name__}."
+                "ResumableLoader needs an iterable that can be iterated more than once, like a DataLoader, not a "
+                f"{type(loader).__name__}."
             )
         self.epoch = 0
         self._tracked = TrackedLoader(loader, _warn_on_rank_0)

@@ -20,11 +20,12 @@ from slurmrecover.frameworks.data.randomness import Draws, Randomness, keeping_g
 _COMPARED = 2
 _NOTED = _COMPARED + 1  # Accelerate's loaders make each batch one fetch early
 _OTHER_BATCHES = (
-    "the loader does not give the batches that it gave before the restart, so this run differs from an undisturbed "
-    "one; seed the data from the epoch's number, or use torchdata's StatefulDataLoader"
+    "the loader does not give the batches that it gave before the restart, so this run differs from an "
+    "uninterrupted one; seed the data from the epoch's number, or use torchdata's StatefulDataLoader"
 )
 _PERSISTENT = (
-    "if the data set draws random numbers in its persistent workers, a restart after the first epoch draws others; "
+    "if the data set draws random numbers in its persistent workers, a restart after the first epoch draws "
+    "different ones; "
     "turn persistent workers off to resume that exactly"
 )
 

@@ -32,7 +32,7 @@ class Fit:
 
     def __init__(self, trainer: Any, runs: Runs) -> None:
         if any(kind.__name__.endswith("FSDPStrategy") for kind in type(trainer.strategy).__mro__):
-            raise CheckpointError("FSDP1 keeps state that a snapshot cannot reach; use ModelParallelStrategy (FSDP2).")
+            raise CheckpointError("FSDP1 is not supported; use ModelParallelStrategy (FSDP2).")
         caution = check_release("lightning", _OLDEST, _NEWEST)
         self._trainer, self._epochs, self._batches = trainer, trainer.fit_loop, trainer.fit_loop.epoch_loop
         state = {key: Detached() for key in ("model", "optimizers", "schedulers")}

@@ -83,7 +83,7 @@ class OptimizerState(Outlined):
     def example(self, outline: PerRank) -> dict[str, Any]:
         """With the tensors that the optimizer would make at its first step."""
         if len(outline.value) != len(self._wrappers):
-            raise CheckpointError("The checkpoint's optimizer is chained otherwise; build it as it was.")
+            raise CheckpointError("The checkpoint has a different ChainedOptimizer; build it as it was saved.")
         declared = Declared()
         for wrapper, parameters, saved in zip(self._wrappers, self._parameters, outline.value, strict=True):
             for parameter in parameters:
@@ -107,7 +107,7 @@ class OptimizerState(Outlined):
                     states[index] = found
             load_optimizer(inner, {"state": states, "param_groups": _groups_for(inner, rest["groups"])})
             if (rest["scaler"] is None) != (_scaler_state(wrapper) is None):
-                raise ValueError("Only one of the two has a loss scale.")
+                raise ValueError("Only one of the job and the checkpoint has a loss scale.")
             if rest["scaler"] is not None:
                 wrapper.grad_scaler.load_state_dict(rest["scaler"])
 
@@ -115,7 +115,7 @@ class OptimizerState(Outlined):
 def _unchained(optimizer: Any) -> Iterator[Any]:
     config = getattr(optimizer, "config", None)
     if setting := next((name for name in _OUT_OF_REACH if getattr(config, name, False)), None):
-        raise CheckpointError(f"With {setting}, the optimizer's state cannot be reached; turn it off, {_KEEP_OWN}.")
+        raise CheckpointError(f"With {setting}, the optimizer's state cannot be saved; turn it off, {_KEEP_OWN}.")
     if type(optimizer).__name__ == "LayerWiseDistributedOptimizer":
         raise CheckpointError(f"A layer-wise optimizer is not supported; use the distributed optimizer, {_KEEP_OWN}.")
     if hasattr(optimizer, "chained_optimizers"):
@@ -154,8 +154,8 @@ def _stretches_of(wrapper: Any, model: Any, pieces: list[Any]) -> Iterator[_Stre
         data = piece.data
         if not data.is_contiguous() or data.untyped_storage().data_ptr() != model.untyped_storage().data_ptr():
             raise CheckpointError(
-                f"{piece.key} is stored in another order than it lies in, so the distributed optimizer's part of it "
-                f"has no place; turn use_distributed_optimizer off, {_KEEP_OWN}."
+                f"{piece.key} is saved in a different order than it has in memory, so its distributed optimizer "
+                f"shard cannot be located; turn use_distributed_optimizer off, {_KEEP_OWN}."
             )
         first = data.storage_offset() - model.storage_offset()
         start, end = max(first, own.start), min(first + data.numel(), own.end)
@@ -175,8 +175,8 @@ def _describe(parameter: _Parameter, kind: str, value: Any) -> tuple[Any, Any]:
         return None, value
     if value.ndim and not _is_shaped(parameter, value):
         raise CheckpointError(
-            f"The optimizer's {kind} of {parameter.name} has another shape than that parameter, so it is not known "
-            f"how it is cut; use an optimizer such as Adam or SGD, {_KEEP_OWN}."
+            f"The optimizer's {kind} of {parameter.name} has another shape than that parameter, so its sharding is "
+            f"unknown; use an optimizer such as Adam or SGD, {_KEEP_OWN}."
         )
     return value.dtype, None if value.ndim else value.item()
 
@@ -199,8 +199,8 @@ def _kinds_of(parameter: _Parameter, saved: dict[str, Any]) -> Any:
         return saved["all"]
     if parameter.name not in saved["each"]:
         raise CheckpointError(
-            f"The optimizer's parameters have made different numbers of steps, so {parameter.name} cannot go to "
-            "another rank; use the layout that saved it."
+            f"The optimizer's parameters have made different numbers of steps, so {parameter.name} cannot be loaded "
+            "on another rank; use the layout that saved it."
         )
     return saved["each"][parameter.name]
 

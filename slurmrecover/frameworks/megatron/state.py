@@ -79,7 +79,9 @@ class _ModelState(Outlined):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         tree, self._loading, rest = self._loading, [], state[REST].value
         if len(common := rest["common"]) != sum(map(_is_common, tensors.leaves(tree))):
-            raise ValueError("Its values that are not sharded cannot go to another rank; use the layout that saved it.")
+            raise ValueError(
+                "Its values that are not sharded cannot be loaded on another rank; use the layout that saved it."
+            )
 
         def value_of(leaf: Any) -> Any:
             if isinstance(leaf, Expanded):
@@ -130,7 +132,7 @@ class _TrackerState(Outlined):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.keeps_fresh_generators:
             if dist.get_rank() == 0:
-                warn("Megatron's layout has changed, so the random generators go on from the script's seed")
+                warn("Megatron's layout has changed, so the random generators start from the script's seed")
             return
         tracker, saved = random.get_cuda_rng_tracker(), state["states"].value
         for name, generator in tracker.get_states().items():

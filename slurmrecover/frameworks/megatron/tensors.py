@@ -69,7 +69,7 @@ class Declared(dict[str, Any]):
         """`local` lies where that ShardedTensor does."""
         if not arrays.is_array(local) or arrays.is_sharded(local):
             raise CheckpointError(
-                f"{piece.key} is a {type(local).__name__}, whose values cannot be reached; "
+                f"{piece.key} is a {type(local).__name__}, whose values cannot be read; "
                 "train without FP8 parameters and FSDP, or keep Megatron's own checkpoints."
             )
         if (key := prefix + piece.key) in self:
@@ -120,7 +120,7 @@ def restored_object(leaf: Any, saved: dict[str, Any]) -> Any:
     if leaf.unique_key in saved:
         return io.BytesIO(saved[leaf.unique_key]) if isinstance(leaf.data, io.BytesIO) else saved[leaf.unique_key]
     if _holds_anything(leaf.data):
-        raise ValueError(f"{leaf.unique_key} cannot go to another rank; use the layout that saved it.")
+        raise ValueError(f"{leaf.unique_key} cannot be loaded on another rank; use the layout that saved it.")
     return leaf.data
 
 

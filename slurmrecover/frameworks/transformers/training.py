@@ -79,7 +79,7 @@ class Training:
     def _begin(self, original: Callable[..., Any], *arguments: Any) -> Any:
         trainer = self._trainer
         if type(trainer.model).__name__ == "FullyShardedDataParallel":
-            raise CheckpointError("FSDP1 keeps state that a snapshot cannot reach; use FSDP2, with fsdp_version 2.")
+            raise CheckpointError("FSDP1 is not supported; use FSDP2, with fsdp_version 2.")
         state = {
             "model": trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model,
             "optim": None
@@ -91,7 +91,10 @@ class Training:
         }
         self._driver = driver = self._runs.next_driver(state, trainer.model)
         if trainer.args.ignore_data_skip:
-            driver.warn("with ignore_data_skip, each restart begins its epoch's data again; unset it to resume exactly")
+            driver.warn(
+                "with ignore_data_skip, each restart repeats the epoch's data from its start; "
+                "unset it to resume exactly"
+            )
         self._extras = ModuleExtras(trainer.model)
         self._loader = _Loader(trainer.callback_handler.train_dataloader, driver.warn)
         self._groups = ParameterGroups(trainer.model, state["optim"])

@@ -163,7 +163,7 @@ def test_a_restore_waits_for_a_daemon_that_restarts_while_its_keeper_holds_snaps
     time.sleep(2)  # how long the daemon stays away from the new step
     cluster.restart_daemon()
 
-    cluster.wait_for_output(job, r"from memory; snapshots outlive a crash, a GPU fault.*\nrestored 2 with \{3.0\}")
+    cluster.wait_for_output(job, r"from memory; snapshots survive a crash, a GPU fault.*\nrestored 2 with \{3.0\}")
 
 
 @pytest.mark.extended

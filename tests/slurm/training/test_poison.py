@@ -67,7 +67,7 @@ def test_a_daemon_that_is_late_still_leaves_a_clean_step_and_no_other(skewed, pe
 
     resumed, last_clean, _ = outcome(skewed, job)
     assert last_clean - 3 <= resumed <= last_clean
-    assert (written >= 3 and "made it suspect" in skewed.read(f"{job}.out")) == (persist == "1")
+    assert (written >= 3 and "may have corrupted it" in skewed.read(f"{job}.out")) == (persist == "1")
 
 
 @pytest.mark.slow

@@ -46,8 +46,8 @@ def locate(path: Path, timeout: float) -> Location:
     if numbers_in(names, "attempt"):
         return Location(_RUN, str(run.newest_step(folder)))
     raise CheckpointError(
-        f"init_from names {path}, which holds no DCP checkpoint, no safetensors and no run of ours; "
-        "name the folder that does, or load it yourself when restore() returns None."
+        f"init_from names {path}, which holds no DCP checkpoint, no safetensors and no slurmrecover run; "
+        "pass the folder that does, or load it yourself when restore() returns None."
     )
 
 

@@ -46,6 +46,6 @@ def _allocate(name: str, meta: TensorMeta, parameter: Any) -> Any:
         return arrays.TORCH.allocate(meta, parameter.device if meta.shape else "cpu")
     if meta.shape != parameter.shape:
         raise CheckpointError(
-            f"{name} has not its parameter's shape, so it cannot be sharded; take it out of init_keys."
+            f"{name} does not have its parameter's shape, so it cannot be sharded; take it out of init_keys."
         )
     return allocate_sharded(meta, parameter, None)

@@ -43,7 +43,7 @@ def open_source(folder: Folder, path: Path) -> Source:
             metas[name] = TensorMeta(True, dtype or entry.dtype, item_size_of(dtype) if dtype else 1, entry.shape)
             places[name] = file, data_start + start
             if not dtype or metas[name].size != end - start:
-                problems[name] = f"{end - start} bytes are not {entry.dtype}{list(entry.shape)} as we know that type"
+                problems[name] = f"{end - start} bytes are not {entry.dtype}{list(entry.shape)}"
 
     def read_block(block: Block) -> Any:
         (path, start), shape = places[block.name], block.meta.shape
@@ -73,7 +73,8 @@ def _read_header(path: Path) -> tuple[int, dict[str, _HeaderEntry]]:
             raise CheckpointError(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`.")
         if (length := int.from_bytes(opening, "little")) > _MAX_HEADER:
             raise CheckpointError(
-                f"{path} is no safetensors file, which init_from takes; load it yourself when restore() returns None."
+                f"{path} is not a safetensors file, which init_from needs; "
+                "load it yourself when restore() returns None."
             )
         header = {name: entry for name, entry in json.loads(file.read(length)).items() if name != "__metadata__"}
         entries = msgspec.convert(header, dict[str, _HeaderEntry])

@@ -27,7 +27,9 @@ class Targets:
     def add(self, path: str, array: Any, names: list[str]) -> None:
         """`names` are the source's for it. It has several if the job has tied them."""
         if getattr(array, "is_meta", False) or arrays.is_lazy(array):
-            raise CheckpointError(f"{path} has no memory yet; call to_empty() or run a lazy module before the restore.")
+            raise CheckpointError(
+                f"{path} is not materialized yet; call to_empty() or run a lazy module before the restore."
+            )
         local = array.local if isinstance(array, Sharded) else array
         if not (arrays.is_array(local) and arrays.backend_of(local).is_writable(local)):
             raise CheckpointError(f"init_from cannot write into {path}, a {type(array).__name__}; {FIX}.")
@@ -62,7 +64,9 @@ class Targets:
         box, local = whole(tuple(array.shape)), arrays.local_part(array)
         if arrays.is_sharded(array):
             if not (placement := self._placements.of(array, None)):
-                raise CheckpointError(f"{path} is {describe_layout(array)}, which cannot be cut from a whole; {FIX}.")
+                raise CheckpointError(
+                    f"{path} is {describe_layout(array)}, which cannot be sharded from a full tensor; {FIX}."
+                )
             box = placement.sharding.box_at(placement.place, tuple(array.shape))
         return [(local.detach() if arrays.is_tensor(local) else local, box)]
 
