@@ -36,7 +36,10 @@ class Guest:
         (libraries / "torch.pth").write_text("/opt/site-packages\n")
         shutil.copytree(HERE, folder / "soak")
         self._opt = {"slurmrecover": venv, "simulator": venv, "slurm": self._slurm_root, "soak": folder / "soak"}
-        self._opt |= {"site-packages": sysconfig.get_path("purelib"), "iproute2": tools.unpacked("iproute2", "iproute2")}
+        self._opt |= {
+            "site-packages": sysconfig.get_path("purelib"),
+            "iproute2": tools.unpacked("iproute2", "iproute2"),
+        }
         modules = next(self._kernel.glob("usr/lib/uml/modules/*"))
         machine.write_initramfs(folder / "initramfs", self._packages, modules, MODULES)
         self._lay_out(folder / "soak/root")

@@ -285,7 +285,7 @@ def children():
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(("number", "words"), [(signal.SIGKILL, "has ended"), (signal.SIGSTOP, "has not answered")])
+@pytest.mark.parametrize(("number", "words"), [(signal.SIGKILL, "has exited"), (signal.SIGSTOP, "has not answered")])
 def test_a_dead_or_frozen_keeper(tmp_path, number, words):
     before = children()
     try:
