@@ -17,7 +17,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", type=int, nargs="*", default=[1, 2, 3, 4, 5], help="one run for each")
     parser.add_argument("--faults", type=int, default=100, help="in each run")
-    parser.add_argument("--pause", type=float, default=8, help="mean seconds between faults")
+    parser.add_argument("--pause", type=float, default=10, help="mean seconds between faults")
     parser.add_argument("--slurm-alone", action="store_true", help="without slurmrecover, to show what Slurm does")
     parser.add_argument("--core", type=int, default=max(os.sched_getaffinity(0)), help="that the guest runs on")
     parser.add_argument("--logs", type=Path, help="a folder for each run's logs and console; by default a new one")

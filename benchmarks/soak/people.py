@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import random
+import re
 import subprocess
 import time
 from collections import Counter, defaultdict
@@ -16,6 +17,11 @@ from slurmrecover.protocol import client
 from slurmrecover.protocol import daemon as wire
 
 QUEUED_JOBS, BOOT_SECONDS = 7, 5.0
+# Slurm's reason for a drain, and what slurmd logs of it. --slurm-alone shows that each needs no daemon.
+SLURMS_OWN = {
+    "Duplicate jobid": r"Job(Id=| ){job} .*already running",  # after a killed controller has started it twice
+    "Prolog error": r"JobId={job} .*REQUEST_LAUNCH_PROLOG notification failed",  # which a lost network has dropped
+}
 
 
 class Site:
@@ -44,7 +50,7 @@ class Site:
         look()
 
     def tend(self, submits=True):
-        """Returns whether anything is still under way."""
+        """Returns whether a job or a person is still at work."""
         while self._due and self._due[0][0] < time.time():
             self._due.pop(0)[1]()
         for node in self.cluster.nodes.values():
@@ -54,7 +60,7 @@ class Site:
         if self.is_without_controller:
             return True
         queue = [line.split(maxsplit=1) for line in output("squeue", "--noheader", "--format=%i %r").splitlines()]
-        if submits and len(queue) < QUEUED_JOBS:
+        if submits and len(queue) < (QUEUED_JOBS if self._has_daemons else 5 * QUEUED_JOBS):
             self._submit()
         listing = output("sinfo", "--noheader", "--Node", "--format=%N %T %E").splitlines()
         out = [line.split(maxsplit=2) for line in listing if not line.endswith(" none")]
@@ -63,7 +69,7 @@ class Site:
             if state.startswith(("drained", "down")) and name not in self.away | self._in_hand and self._has_daemons:
                 with contextlib.suppress(SlurmRecoverError, OSError, IndexError):  # its daemon is away
                     self._visit_if_asked(self.cluster.nodes[name])
-        return bool(queue or out or self._due)
+        return bool(queue or self._due)
 
     def _submit(self):
         self._kinds = self._kinds or self._chance.sample(sorted(KINDS), len(KINDS))
@@ -148,16 +154,20 @@ class Site:
         self.power_cycle(node, BOOT_SECONDS, then=release)
 
     def _undo_slurms_own(self, queue, out):
-        """Each of these happens with no daemon running too, as --slurm-alone shows. Any other stays, as a finding."""
+        """Any other drain or hold stays, as a finding."""
         for name, _, reason in out:
-            if reason == "Duplicate jobid" and self.counts["controllers killed"]:
-                self.slurms_own["nodes drained for a job that a killed controller started twice"] += 1
+            if "unexpectedly rebooted" in reason and not self._has_daemons:
                 run("scontrol", "update", f"NodeName={name}", "State=RESUME")
-            elif "unexpectedly rebooted" in reason and not self._has_daemons:
+            elif reason in SLURMS_OWN and _slurmd_has_said(reason, r"\d+", name):
+                self.slurms_own[f"nodes drained for {reason}"] += 1
                 run("scontrol", "update", f"NodeName={name}", "State=RESUME")
         for job in (job for job, reason in queue if reason.startswith("launch")):
             number = run("squeue", "--noheader", f"--job={job}", "--format=%A").stdout.strip()
-            logs = (each.read_text(errors="replace") for each in OUT.glob("n?.log"))
-            if any(f"Job {number} already running, do not launch second copy" in log for log in logs):
-                self.slurms_own["jobs held that a killed controller started twice"] += 1
+            if reason := next((each for each in SLURMS_OWN if _slurmd_has_said(each, number)), None):
+                self.slurms_own[f"jobs held for {reason}"] += 1
                 run("scontrol", "release", job)
+
+
+def _slurmd_has_said(reason, job, node="n?"):
+    logs = (each.read_text(errors="replace") for each in OUT.glob(f"{node}.log"))
+    return any(re.search(SLURMS_OWN[reason].format(job=job), log) for log in logs)

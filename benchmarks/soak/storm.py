@@ -23,7 +23,7 @@ OF_PARTS = sorted({*FAULTS, *AILMENTS} - {"amdgpu-uncorrected", "ib-port-up", "m
 WEIGHTS = dict.fromkeys(OF_PARTS, 1) | dict.fromkeys(RESET_CURES, 3) | {"contained-ecc": 10, "uncontained-ecc": 6}
 WEIGHTS |= dict.fromkeys((*HOST_FAULTS, *OF_A_JOB), 4) | {MAINTENANCE: 4, "site-check": 2, "log-flood": 0.3}
 ON_STEADY = {name: WEIGHTS[name] for name in (*RESET_CURES, *OF_A_JOB, "contained-only", "corrected-ecc")}
-WITHOUT_US = dict.fromkeys(HOST_FAULTS, 1) | {"nothing": 12}
+WITHOUT_US = dict.fromkeys(HOST_FAULTS, 1) | {"network-loss": 3, "nothing": 10}
 SEEN_BY_TASKS = {"uncontained-ecc": "poisoned", "gsp-timeout": "hung"}
 PASSING_SECONDS, SECONDS_AWAY = 15.0, (20, 60)
 

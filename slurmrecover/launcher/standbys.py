@@ -126,7 +126,7 @@ class Standbys:
             self._stop_copying()
             self._copying = self._spawn(self._copy_caches(due, state.layout[0], sorted(fit.difference(state.layout))))
         due.nodes = fit  # a node that comes back may have been rebooted
-        if not due.is_announced and all(due.state_of(node) == _READY for node in fit):
+        if fit and not due.is_announced and all(due.state_of(node) == _READY for node in fit):
             due.is_announced = True
             say(f"a standby is ready on {compress(sorted(fit))}.")
 

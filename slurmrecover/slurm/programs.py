@@ -15,7 +15,7 @@ from slurmrecover.system.text import printable
 _UNAVAILABLE = re.compile(
     r"unable to contact|timed out|zero bytes|communication|standby|try again|munge|message (?:send|receive) fail"
     r"|connection (?:refused|reset|abort)|broken pipe|missing socket|transport endpoint|no route to|network is"
-    r"|temporarily unavail",
+    r"|temporarily unavail|unexpected message",
     re.IGNORECASE,
 )
 # A caller's own defaults for these commands would change what they select and print.
