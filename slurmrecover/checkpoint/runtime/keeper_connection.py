@@ -29,7 +29,7 @@ _STARTS = 50
 class KeeperGoneError(CheckpointError):
     """The keeper has ended, has refused us, or does not answer."""
 
-    def __init__(self, cause: str = "the keeper process has ended") -> None:
+    def __init__(self, cause: str = "the keeper process has exited") -> None:
         super().__init__(
             f"Snapshots cannot be saved, since {cause}; run the job again to resume from its last checkpoint."
         )
