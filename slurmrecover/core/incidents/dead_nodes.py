@@ -32,7 +32,8 @@ def on_suspicion(job: Job, suspicion: Suspicion, now: float) -> Iterator[Action]
 
 
 def on_epilog(job: Job, now: float) -> Iterator[Action]:
-    has_failed = job.failed_at is not None and not job.launch  # a launcher has looked for itself
+    has_other_nodes = any(mark in job.node_list for mark in "[,")
+    has_failed = has_other_nodes and job.failed_at is not None and not job.launch  # a launcher has looked for itself
     if (job.has_lost_a_rank or has_failed) and not (job.suspicion or job.hit):
         job.suspicion, job.suspected_at = Suspicion(Sign.RUN_ENDED if job.has_lost_a_rank else Sign.FAILED), now
         yield ProbeNodes(job.id, job.suspicion)

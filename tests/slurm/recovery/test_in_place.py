@@ -146,7 +146,7 @@ def test_a_node_that_is_lost_before_the_launcher_starts_has_the_job_requeued(clu
 
 def launch_without_restarts(cluster, then, *options):
     (refusing := cluster.folder / "srun").write_text(
-        '#!/bin/sh\n[ "$2" = --overlap -a "$3" != --gres=none ] && exit 1\nexec srun "$@"\n'
+        '#!/bin/sh\ncase "$*" in *--gres=none*) ;; *--overlap*) exit 1 ;; esac\nexec srun "$@"\n'
     )
     refusing.chmod(0o755)
     job = cluster.submit(f"slurmrecover run --spares 1 -- ./srun bash -c '{then}'", "--nodes=3", *options)
