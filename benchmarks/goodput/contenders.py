@@ -35,6 +35,9 @@ class Requeue:
     def break_gpu(self, node, gpu):
         self.sandbox.break_gpu("contained-ecc", node, gpu)
 
+    def kill_host(self, node):
+        self.sandbox.freeze(node)
+
     def notes(self, kind):
         rows = (line.split() for line in self.sandbox.read("steps").split("\n")[:-1])
         return [(float(at), float(value)) for at, what, value in rows if what == kind]
@@ -62,7 +65,7 @@ class TunedSlurm(Requeue):
 
 
 class Torchrun(Requeue):
-    """An agent on each of three nodes, of which one waits. Each is a job of its own, so no batch host can die.
+    """Each agent is a job of its own, so no batch host can die, and another is started as soon as a host dies.
 
     The rendezvous is on a node that never fails, and the GPU is taken to be well again.
     """
@@ -75,8 +78,17 @@ class Torchrun(Requeue):
         timers = "is_host=0,keep_alive_interval=1,keep_alive_max_attempt=3,last_call_timeout=1,join_timeout=3600"
         options = f"--nnodes=2 --max-restarts=1000 --monitor-interval=0.1 --rdzv-backend=c10d --rdzv-conf={timers}"
         agent = f"{sys.executable} -m torch.distributed.run {options} --rdzv-endpoint=n5:29400 --rdzv-id=job"
-        for node in ("n1", "n2", "n3"):
-            self.job = self.sandbox.submit(f"srun {agent} {TRAIN} {how}", f"--nodelist={node}", "--no-requeue")
+        # A shared store would outlive a restart, with the last workers' addresses in it.
+        self._script = f"TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 srun {agent} {TRAIN} {how}"
+        for node in ("n1", "n2"):
+            self._start_agent(node)
+
+    def kill_host(self, node):
+        super().kill_host(node)
+        self._start_agent("n3")
+
+    def _start_agent(self, node):
+        self.sandbox.submit(self._script, f"--nodelist={node}", "--no-requeue")
 
 
 WAYS = {"in-place": InPlace, "requeue": Requeue, "tuned-slurm": TunedSlurm, "torchrun": Torchrun}

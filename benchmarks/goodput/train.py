@@ -25,11 +25,7 @@ def note(text):
 
 
 torch.set_num_threads(1)
-store = None
-if "TORCHELASTIC_RUN_ID" in os.environ:  # its store outlives a restart, with the last workers' addresses in it
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
-    store = dist.PrefixStore(os.environ["MASTER_PORT"], store)
-dist.init_process_group("gloo", rank=rank, world_size=2, store=store)
+dist.init_process_group("gloo", rank=rank, world_size=2)
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(2048, 2048), nn.Tanh(), nn.Linear(2048, 2048))
 optim = torch.optim.AdamW(model.parameters())
@@ -43,11 +39,13 @@ note(f"ready {time.clock_gettime(time.CLOCK_BOOTTIME) - born}")
 
 
 def train(step):
+    began = time.thread_time()
     inputs = torch.randn(64, 2048, generator=torch.Generator().manual_seed(2 * step + rank))
     optim.zero_grad()
     (parallel(inputs) - inputs).square().mean().backward()
     optim.step()
     note(f"step {step}")
+    note(f"cpu {time.thread_time() - began}")
 
 
 def with_slurmrecover():
