@@ -15,11 +15,13 @@ class ImportPlan:
     def __init__(self) -> None:
         self.programs: list[dict[str, Any]] = []
         self.environment: dict[str, str] = {}  # of the rank, with what it has changed
+        self.is_from_cold_start = False  # the last records are
         self._modules_sent = 0
 
     def learn(self, records: list[str]) -> None:
         """A warm rank has recorded only what it still had to import."""
         read = sorted(filter(None, map(_read, records)), key=lambda each: each[0]["began"])[:_MAX_PROGRAMS]
+        self.is_from_cold_start = not all(process["is_warm"] for process, _ in read)
         for number, (process, imports) in enumerate(read):
             known = next(iter(self.programs[number:]), None)
             if known and process["is_warm"]:

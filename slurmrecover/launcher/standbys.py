@@ -1,7 +1,8 @@
 """Keeps a standby on each fit node for the next launch, and says why a task starts cold.
 
 They run in steps of their own, with the user's options, so they have the tasks' container, CPUs and access to GPUs.
-A warm task's process stays in that step, which therefore lasts as long as its launch.
+A warm task's process stays in that step. The same standbys serve launch after launch, until a task starts cold or
+the imports change, so that a restart does not make every node read its packages again.
 """
 
 import asyncio
@@ -36,7 +37,7 @@ _MAX_SAID = 5  # lines of each kind, in a launch
 
 @dataclass
 class _Round:
-    """The standbys for one launch."""
+    """Standbys that have been started from the same plan."""
 
     name: str = field(default_factory=lambda: secrets.token_hex(8))
     nodes: set[str] = field(default_factory=set)
@@ -44,6 +45,7 @@ class _Round:
     # By node, and by task and program: ready, warming, or why there is none.
     states: dict[str, dict[object, str]] = field(default_factory=lambda: defaultdict(dict))
     unheard: dict[asyncio.Task[None], list[str]] = field(default_factory=dict)  # steps that have not begun
+    step_of: dict[str, object] = field(default_factory=dict)  # from which each node was last heard
     said: set[str] = field(default_factory=set)
     is_announced: bool = False
     has_tasks: bool = False
@@ -74,7 +76,7 @@ class Standbys:
         self._srun, self._why_unknown = srun, why_unknown
         self._copying: asyncio.Task[None] | None = None
         self._next, self._used = _Round(), _Round()
-        self._launch, self._learned_from, self._first_node = 0, -1, ""
+        self._launch, self._learned_from, self._kept_up_with, self._first_node = 0, -1, -1, ""
         self._unused: list[str] = []  # nodes
         self._causes: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -82,13 +84,16 @@ class Standbys:
     def take(self, state: State) -> dict[str, str]:
         """Returns the variables with which a new launch finds its standbys."""
         self._stop_copying()
-        self._spawn(_end(self._used.steps, after=_LEAVING_SECONDS))  # which would slow the new tasks
-        self._used, self._next, self._launch = self._next, _Round(), state.command.launch
+        if self._used is not self._next:
+            self._spawn(_end(self._used.steps, after=_LEAVING_SECONDS))  # which would slow the new tasks
+        self._used, self._launch = self._next, state.command.launch
         self._used.said.clear()
         used, cold = self._used, defaultdict(list)
         for node in state.layout if state.launches > 1 and (self._why_unknown or self.plan.programs) else ():
             cold[used.state_of(node) if self.plan.programs else self._why_unknown].append(node)
         used.has_tasks, self._unused = _READY in cold, sorted(used.nodes.difference(cold.get(_READY, ())))
+        if cold.keys() != {_READY}:
+            self._renew()
         if not used.has_tasks:
             self._spawn(_end(used.steps))
         for why, nodes in cold.items():
@@ -101,6 +106,8 @@ class Standbys:
         if launch == self._launch:
             self.plan.learn(records)
             self._learned_from = launch if self.plan.programs else -1
+            if self.plan.is_from_cold_start or self.plan.has_outgrown_standbys:
+                self._renew()
             if self._next.steps and self.plan.has_outgrown_standbys:
                 self._send_plan(self._next.steps)
 
@@ -109,10 +116,16 @@ class Standbys:
         if state.phase is not Phase.RUNNING or self._learned_from != self._launch:
             return
         due, is_training = self._next, any(each.has_progressed for each in state.statuses)
-        if self._used.has_tasks and not (due.nodes or is_training or state.now - state.began >= _RESTORING_SECONDS):
+        is_new_launch = self._kept_up_with != self._launch
+        if (
+            is_new_launch
+            and self._used.has_tasks
+            and not (is_training or state.now - state.began >= _RESTORING_SECONDS)
+        ):
             return
+        self._kept_up_with = self._launch
         fit = {n for n, agent in state.agents.items() if state.is_fit(n) and (n in due.nodes or not agent.is_late)}
-        if not due.nodes:
+        if not due.nodes and due is not self._used:
             self._first_node = state.layout[0]
             self._used.send({"leave": self._unused})
         # srun passes on no input until it has reached all its nodes.
@@ -120,9 +133,9 @@ class Standbys:
             due.nodes -= set(due.unheard.pop(task))
             task.cancel()
         if new := [node for node in state.agents if node in fit and node not in due.nodes]:
-            due.is_announced = False
             due.unheard[self._spawn(self._run_step(due, new, state.tasks[0]))] = new
-        if fit != due.nodes:
+        if fit != due.nodes or is_new_launch:
+            due.is_announced = False
             self._stop_copying()
             self._copying = self._spawn(self._copy_caches(due, state.layout[0], sorted(fit.difference(state.layout))))
         due.nodes = fit  # a node that comes back may have been rebooted
@@ -133,8 +146,13 @@ class Standbys:
     async def dismiss(self) -> None:
         # What happens to a step after its own time to leave is our doing.
         asyncio.get_running_loop().call_later(_LEAVING_SECONDS / 2, setattr, self._used, "has_tasks", False)
-        await asyncio.gather(_end(self._used.steps), _end(self._next.steps))
+        await _end([*{*self._used.steps, *self._next.steps}])
         await event_loop.end(self._tasks)
+
+    def _renew(self) -> None:
+        """Standbys that have ranks cannot be replaced in their own step."""
+        if self._next is self._used:
+            self._next = _Round()
 
     def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work))
@@ -184,6 +202,9 @@ class Standbys:
                 last_words = await self._listen(due, step, heard)
             finally:
                 await _end([step])
+                due.steps.remove(step)
+            heard = {node for node in heard if due.step_of[node] is step}
+            nodes = [node for node in nodes if due.step_of.get(node, step) is step]
         if due is self._used and due.has_tasks and last_words:
             say(f"the job step of the warm tasks has failed: {printable(last_words)}")
         for node in (gone := set(nodes) if last_words else heard):
@@ -203,6 +224,7 @@ class Standbys:
             try:
                 self._hear(due, news := json.loads(line[max(0, line.find(b'{"node"')) :]))
                 heard.add(news["node"])
+                due.step_of[news["node"]] = step
                 due.unheard.pop(cast("asyncio.Task[None]", asyncio.current_task()), None)
             except (ValueError, LookupError, TypeError):
                 last_words = last_words or line.decode(errors="replace").strip()
@@ -213,6 +235,8 @@ class Standbys:
             due.states[news["node"]].pop(None, None)
             due.states[news["node"]][news["task"], news["program"]] = state
             due.is_announced &= state == _READY
+        if due is self._used and not news.keys().isdisjoint(("cold", "refused", "left")):
+            self._renew()
         if "cold" in news and due is self._next:
             due.say_once(f"a restart would now be cold: {news['cold']}.")
         if "refused" in news:

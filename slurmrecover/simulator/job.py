@@ -78,7 +78,8 @@ class Job:
         imports, rest = given.start_up * given.imports * (not is_warm), given.start_up * (1 - given.imports)
         load = max(given.load, given.transfer) if self._lost_places else given.load
         stages = {Loss.IMPORTS: imports, Loss.START_UP: rest, Loss.FLUSH: max(0.0, flush - imports - rest)}
-        self.drop_standby()
+        if not is_warm:
+            self.drop_standby()
         self._start = self._clock.process(self._start_up(stages | {Loss.LOAD: load} if self.runs > 1 else {}))
         self.begin(Loss.START_UP)
 
@@ -86,7 +87,7 @@ class Job:
         self._warm_at = math.inf
 
     def _start_up(self, stages: dict[Loss, float]) -> Process:
-        """Once it trains, the next standby is readied, and the copies that were lost are sent anew."""
+        """Once it trains, a standby is readied if it has none, and the copies that were lost are sent anew."""
         given = self._given
         try:
             for loss, seconds in stages.items():
@@ -95,7 +96,7 @@ class Job:
             self.begin(None)
             if self._has_standby:
                 warming = given.start_up * given.imports if given.warming is None else given.warming
-                self._warm_at = self._clock.now + warming
+                self._warm_at = min(self._warm_at, self._clock.now + warming)
             yield self._clock.timeout(given.transfer)
             self._lost_places.clear()
         except simpy.Interrupt:

@@ -1,4 +1,4 @@
-"""The warm standby: a process on each node that has done the next launch's imports, and that forks its ranks.
+"""The warm standby: a process on each node that has done the job's imports, and that forks the ranks of each restart.
 
 This runs in the job's own Python, also in a container that lacks slurmrecover. So it needs only the standard library,
 and `bundle` sends it along with each step. There `boot` has `proxy` ask a standby to run the task.

@@ -1,4 +1,4 @@
-"""The standby: it does the imports, waits, forks each task of one launch, and stands between it and its proxy."""
+"""The standby: it does the imports, waits, forks each task of each launch, and stands between it and its proxy."""
 
 import contextlib
 import ctypes
@@ -27,8 +27,7 @@ _REQUEST_SECONDS = 5.0
 _DIRECT_BEFORE_SECONDS, _DIRECT_AFTER_SECONDS = 5.0, 0.25
 _OOM_SCORE = Path("/proc/self/oom_score_adj")
 _TITLE = process.read("/proc/self/cmdline")
-_LINGERING_SECONDS = 1.0  # since giving its memory back would slow a restart
-_MAX_FILES, _SIGNAL_INFO = 253, 128
+_MAX_FILES, _SIGNAL_INFO, _PR_SET_CHILD_SUBREAPER = 253, 128, 36
 
 
 @dataclass
@@ -88,7 +87,10 @@ class _Server:
         self._supervisor, self._listeners, self._tell = supervisor, listeners, tell
         self._imports, self._surroundings, self._oom_score = imports, surroundings, oom_score
         self._tasks: dict[socket.socket, _Task] = {}
-        self._is_used, self._library_files = False, set(side_effects.library_files())
+        self._library_files = set(side_effects.library_files())
+        self._checked_for: str | None = None  # a launch
+        self._changed_file: str | None = None
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers := [*FORWARDED, signal.SIGCHLD])
         mask = (ctypes.c_uint64 * 16)(sum(1 << (each - 1) for each in numbers))
         self._signals: int = ctypes.CDLL(None).signalfd(-1, mask, os.O_NONBLOCK)
@@ -100,7 +102,7 @@ class _Server:
         for each in self._listeners:
             each.listen(1024)
         waiting = [self._supervisor, *self._listeners]
-        while self._tasks or (waiting and not self._is_used):
+        while self._tasks or waiting:
             due = min((moment for task in self._tasks.values() for moment, _ in task.due), default=None)
             seconds = None if due is None else max(0.0, due - time.monotonic())
             sources: list[Any] = [self._signals, *self._tasks, *waiting]
@@ -109,19 +111,24 @@ class _Server:
                     self._hear(source)
                 elif source is self._supervisor:
                     waiting = []
-                elif source in self._listeners and (warm := self._accept(source)):
+                    self._stop_serving()
+                elif source in waiting and (warm := self._accept(source)):
                     return warm
             self._take_signals()
-        for each in self._listeners:
-            each.close()
-        select.select([self._supervisor], [], [], _LINGERING_SECONDS)
         return None
 
+    def _stop_serving(self) -> None:
+        for each in self._listeners:
+            each.close()
+        if self._tasks:  # or the launcher learns it from the end of the job step
+            with contextlib.suppress(OSError):
+                self._tell(left=True)
+
     def _accept(self, listener: socket.socket) -> WarmStart | None:
-        connection, files, is_asked = listener.accept()[0], list[int](), False
+        connection, files = listener.accept()[0], list[int]()
         try:
             connection.settimeout(_REQUEST_SECONDS)
-            if not (is_asked := process.is_ours(connection)):
+            if not process.is_ours(connection):
                 raise ConnectionError
             files = socket.recv_fds(connection, 1, _MAX_FILES)[1]
             with connection.makefile("rb") as stream:
@@ -137,7 +144,6 @@ class _Server:
             return self._start(task, files, connection)
         for file in files:
             os.close(file)
-        self._is_used |= is_asked
         if pid:
             self._tasks[connection] = _Task(pid)
         else:
@@ -151,7 +157,10 @@ class _Server:
             return "a task has inherited too many open files"
         if name := self._imports.changed_variable(process.without_hook(task["environment"])):
             return f"a task's {name} differs from its standby's"
-        return f"{file} has changed" if not self._is_used and (file := self._imports.changed_file()) else ""
+        launch = task["environment"].get("SLURMRECOVER_LAUNCH")
+        if not self._changed_file and not (self._tasks and launch == self._checked_for):
+            self._checked_for, self._changed_file = launch, self._imports.changed_file()
+        return f"{self._changed_file} has changed" if self._changed_file else ""
 
     def _start(self, task: dict[str, Any], files: list[int], connection: socket.socket) -> WarmStart:
         try:
@@ -172,34 +181,47 @@ class _Server:
                 task.due += [(time.monotonic() + _DIRECT_AFTER_SECONDS, number) for number in numbers]
                 return
         _signal_all(task.pid, signal.SIGKILL)
+        self._forget(connection)
+
+    def _forget(self, connection: socket.socket) -> None:
+        """What the last task leaves behind is killed, as Slurm does at the end of a job step."""
         del self._tasks[connection]
         connection.close()
+        for orphan in () if self._tasks else _children(os.getpid()):
+            _signal_all(orphan, signal.SIGKILL)
 
     def _take_signals(self) -> None:
         with contextlib.suppress(BlockingIOError):
             while number := os.read(self._signals, _SIGNAL_INFO)[0]:
                 for task in self._tasks.values():
                     task.direct[number] = time.monotonic()
-        for connection, task in list(self._tasks.items()):
+        for task in self._tasks.values():
             for moment, number in list(task.due):
                 is_direct = task.direct.pop(number, -1e9) >= moment - _DIRECT_BEFORE_SECONDS
                 if is_direct or time.monotonic() >= moment:
                     task.due.remove((moment, number))
                     if not is_direct:
                         _signal_all(task.pid, number)
-            if (ended := os.waitpid(task.pid, os.WNOHANG))[0]:
-                del self._tasks[connection]
-                with connection, contextlib.suppress(ConnectionError):
-                    connection.send(os.waitstatus_to_exitcode(ended[1]).to_bytes(2, "big", signed=True))
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                for connection in [each for each, task in self._tasks.items() if task.pid == ended[0]]:
+                    with contextlib.suppress(ConnectionError):
+                        connection.send(os.waitstatus_to_exitcode(ended[1]).to_bytes(2, "big", signed=True))
+                    self._forget(connection)
+
+
+def _children(pid: int) -> list[int]:
+    children: list[int] = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            children += map(int, listing.read_text().split())
+    return children
 
 
 def _signal_all(pid: int, number: int) -> None:
     """With its descendants, as Slurm and torchrun do."""
-    children = []
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-        with contextlib.suppress(OSError):
-            children += listing.read_text().split()
+    children = _children(pid)
     with contextlib.suppress(OSError):
         os.kill(pid, number)
     for child in children:
-        _signal_all(int(child), number)
+        _signal_all(child, number)

@@ -48,11 +48,13 @@ def main(archive: int, environment: dict[bytes, bytes]) -> None:
     for each in (read, await_term):
         threading.Thread(target=each, daemon=True).start()
     places, standbys = list[socket.socket](), list[_Standby]()
-    while (plan := plans.get()) and (places := places or _bind(plan["standby"], ["supervisor"], only_own=True)):
+    while plan := plans.get():
+        if "keeper" in plan and os.environ["SLURM_LOCALID"] == "0":
+            _start_keeper(*plan["keeper"])
+        if not (places := places or _bind(plan["standby"], ["supervisor"], only_own=True)):
+            break
         _dismiss(standbys)
         standbys = [_Standby(plan, number, archive, environment) for number in range(len(plan["programs"]))]
-        if "keeper" in plan:
-            _start_keeper(*plan["keeper"])
     _dismiss(standbys)
     os._exit(0)
 

@@ -21,6 +21,7 @@ os.write(1, f"{os.getpid()} {'warm' if a.PID != os.getpid() else 'cold'} {own.X}
 input()
 """
 FILES = {"train.py": SCRIPT, "own.py": "X = 1", "lib/a.py": "import os; PID, X = os.getpid(), os.getenv('X')"}
+LEAVE_A_CHILD = "if a.PID != os.getpid(): os.system('env -i setsid sleep 100 >/dev/null 2>&1 &')"
 PROGRAM = (sys.executable, "train.py")
 
 
@@ -54,6 +55,32 @@ def test_an_edited_file_is_seen_whether_the_edit_comes_before_the_standby_or_aft
     assert ready.stand_by() == f"{ready.folder}/own.py has changed"
     ready.learn(*PROGRAM)
     assert ready.stand_by() == "ready" and ready.run(*PROGRAM).output.split()[1:3] == ["warm", "22"]
+
+
+def test_one_standby_serves_launch_after_launch_until_a_file_changes(ready):
+    standby = standby_of(ready)
+    assert [ready.run(*PROGRAM, launch=each).output.split()[1] for each in (2, 3)] == ["warm", "warm"]
+    assert standby_of(ready) == standby
+
+    started(ready, launch=4)  # as a rank that cannot die
+    ready.write({"own.py": "X = 22"})
+
+    assert ready.run(*PROGRAM, launch=5).output.split()[1:3] == ["cold", "22"]
+
+
+@pytest.mark.parametrize("ending", ["exit", "kill"])
+def test_what_the_ranks_leave_behind_ends_with_the_last_of_them(node, ending):
+    node.write(FILES | {"train.py": SCRIPT.replace("os.write(1, f", f"{LEAVE_A_CHILD}\nos.write(1, f")})
+    node.learn(*PROGRAM)
+    node.stand_by()
+    standby = standby_of(node)
+    (first, _), (second, pid) = started(node), started(node, rank=1)
+
+    first.communicate("\n")
+    assert len(family(standby) - {standby, pid}) == 2
+    second.kill() if ending == "kill" else second.communicate("\n")
+
+    wait_for(lambda: family(standby) == {standby})
 
 
 def test_a_large_checkout_whose_functions_call_each_other_starts_warm(node):
@@ -155,6 +182,7 @@ def test_a_task_and_its_proxy_end_together_and_a_dismissed_standby_stays_for_its
     first.kill()
     wait_for(lambda: not agent.is_alive(pid))
     assert second.poll() is None and ready.supervisor.poll() is None
+    assert '"left"' in ready.supervisor.stdout.readline() and ready.run(*PROGRAM).output.split()[1] == "cold"
     ready.supervisor.kill()
     assert second.wait() == -signal.SIGKILL and not second.stdout.read()
 

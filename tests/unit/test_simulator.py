@@ -62,7 +62,7 @@ def test_the_cores_policy_decides_who_needs_a_person():
 
 def test_only_a_restart_in_place_whose_standby_is_ready_is_spared_the_imports():
     given = {"gpus": 16_384, "start_up": 100, "imports": 0.6, "faults": 200, **PLAIN}
-    ready, slow = ways(**given), ways(**given, warming=DAY)[Way.IN_PLACE]
+    ready, slow = ways(**given), ways(**given, warming=30 * DAY)[Way.IN_PLACE]
 
     def imports_for_the_rest(figures):
         return figures.lost["imports"] / figures.lost["start_up"]

@@ -10,6 +10,8 @@ from cluster import JOBS, wait_for
 LIBRARY = """
 import os, time
 IMPORTER = os.getpid()
+with open("imports", "a") as log:
+    print(IMPORTER, file=log)
 while os.path.exists("hold") and b"slurmrecover-standby" in open("/proc/self/cmdline", "rb").read():
     time.sleep(0.05)
 """
@@ -55,22 +57,25 @@ def weights(cluster, job):
 )
 def test_five_faults_in_a_row_end_bit_identical_though_one_finds_the_standby_warming(make_cluster, program):
     cluster = make_cluster(slurm_conf=MEMORY_BY_THE_CPU, repair={"probation": 0}, budgets={"resets": 100})
+    (cluster.folder / "hold").touch()
     job = submit(cluster, f"--export=PYTHONPATH,PATH --label {program}")
     kinds, nodes = launch(cluster, job, 0)
     assert kinds == ("cold", "cold")
 
+    standbys = []
     for fault in range(1, 6):
-        if fault == 3:
-            wait_for(lambda: len(cluster.processes("slurmrecover-standby")) >= 5 and not cluster.drain_reason("n[1-3]"))
+        if fault == 1:
+            wait_for(lambda: len(cluster.processes("slurmrecover-standby")) >= 3)
         else:
             wait_for_standbys(cluster, job)
-        (cluster.folder / "hold").touch() if fault == 2 else None
+            standbys.append(cluster.read("imports"))
         cluster.break_gpu("contained-ecc", node=nodes[fault % 2])
-        if fault == 3:
+        if fault == 1:
             cluster.wait_for_output(job, r"the tasks on \S+ start cold: the standby is still importing")
             (cluster.folder / "hold").unlink()
         kinds, nodes = launch(cluster, job, fault)
-        assert set(kinds) == {"cold" if fault == 3 else "warm"}
+        assert set(kinds) == {"cold" if fault == 1 else "warm"}
+    assert len(set(standbys)) == 1  # none has had to import again
 
     (cluster.folder / "hurry").touch()
     ended = weights(cluster, job)
@@ -78,6 +83,21 @@ def test_five_faults_in_a_row_end_bit_identical_though_one_finds_the_standby_war
     (cluster.folder / "again").mkdir()
     (cluster.folder / "again/hurry").touch()
     assert len(ended) == 2 and ended == weights(cluster, submit(cluster, program, "--no-standby", "again"))
+
+
+@pytest.mark.slow
+def test_an_upgrade_between_two_warm_restarts_is_seen_and_the_next_restart_is_warm_again(make_cluster):
+    cluster = make_cluster(repair={"probation": 0})
+    job = submit(cluster, PYTHON)
+    nodes = launch(cluster, job, 0)[1]
+
+    for fault, expected in enumerate(("warm", "cold", "warm"), 1):
+        wait_for_standbys(cluster, job)
+        if expected == "cold":
+            (cluster.folder / "site-packages/slow_library.py").write_text(f"{LIBRARY}VERSION = 2")
+        cluster.break_gpu("contained-ecc", node=nodes[1])
+        kinds, nodes = launch(cluster, job, fault)
+        assert set(kinds) == {expected}
 
 
 @pytest.mark.slow
