@@ -69,7 +69,7 @@ class StepLoop:
         if next_vote > step + 1:
             ranks.set_timer(min(schedule.deadline, self._job.daemon.deadline), lambda: watch.cells[STEP])
         is_busy = session.snapshotter and session.snapshotter.has_pending_work
-        session.quiet_until = step if is_busy else min(due, ranks.vote_step)
+        session.quiet_until = step if is_busy else min(due, ranks.vote_step, schedule.slowdown.last_step)
 
     def _between_steps(self, step: int) -> None:
         job, schedule, snapshotter = self._job, self._schedule, self._session.snapshotter
@@ -77,6 +77,8 @@ class StepLoop:
             job.announcer.warn_once(
                 "the state has changed after a save in the same step; make that the step's last call"
             )
+        if step == schedule.slowdown.last_step:
+            schedule.slowdown.end_last_step(step, time.monotonic())
         is_late = step >= job.ranks.vote_step
         listens = is_late or step >= job.daemon.next_step
         seeks_daemon = listens and not job.announcer.is_protected

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from saving import on_ranks, restore, save, steps_on_disk
 
 from slurmrecover import Checkpointer, CheckpointError
-from slurmrecover.checkpoint.save.schedule import Costs, Stall, persist_seconds, snapshot_seconds
+from slurmrecover.checkpoint.save.schedule import Costs, Schedule, Slowdown, Stall, persist_seconds, snapshot_seconds
 from slurmrecover.checkpoint.settings import Settings
 
 AUTOMATIC = Settings()
@@ -234,6 +234,38 @@ def test_one_slow_snapshot_does_not_lengthen_the_interval_but_two_do():
         usual.append(stall.usual)
 
     assert usual == [0.01, 0.01, 0.01, 0.01, 0.01, 2, 2, 0.01]
+
+
+def slowdowns(step_seconds, extra, transfer):
+    """After each of 200 snapshots, whose copies last for two steps out of twelve."""
+    slowdown, now = Slowdown(), 0.0
+    for taken in range(0, 2400, 12):
+        slowdown.begin(taken, 2, now)
+        slowdown.end_last_step(taken + 2, now := now + step_seconds() + step_seconds() + extra)
+        slowdown.end(taken + 12, now := now + sum(step_seconds() for _ in range(10)), transfer)
+        yield slowdown.usual
+
+
+@pytest.mark.parametrize(("extra", "transfer", "expected"), [(0.05, 0.08, 0.05), (9, 0.08, 0.08), (9, 0, 0), (0, 1, 0)])
+def test_a_slowdown_counts_from_the_third_snapshot_and_never_exceeds_the_transfer(extra, transfer, expected):
+    assert [*slowdowns(lambda: 0.1, extra, transfer)] == pytest.approx([0, 0, *[expected] * 198])
+
+
+def test_uneven_steps_are_rarely_taken_for_a_slowdown():
+    chance = random.Random(0)
+
+    assert sum(each > 0 for each in slowdowns(lambda: chance.uniform(1, 5), 0, 5)) < 20
+
+
+def test_a_copy_that_slows_the_next_steps_spaces_the_snapshots_out():
+    schedule, costs, planned = Schedule(AUTOMATIC, 2, 0, True), Costs(0.004, 1, False, transfer=0.02), []
+    for step in range(1000, 6000, 1000):
+        planned.append((vote := schedule.propose(step, costs)).milliseconds)
+        schedule.advance(step, vote._replace(steps_to_look=1), was_taken=True, was_persisted=False)
+        time.sleep(0.03)
+        schedule.slowdown.end_last_step(step + 1, time.monotonic())
+
+    assert planned == pytest.approx([400, 400, 400, 2400, 2400], abs=1)
 
 
 class Counted:

@@ -19,6 +19,7 @@ _SHARE_SPENT_WRITING = 0.1
 _SHARE_SPENT_SENDING = 0.2  # since the copy for a peer shares the network with the job
 _SECONDS_BEFORE_THE_LIMIT = 30.0
 _TRANSFER_ALLOWANCE = 1.5  # times its usual length, since it begins only once the snapshot is judged
+_SLOWDOWNS_KEPT = 7
 _LATE = 1.2  # times as long as planned
 _NEVER = 1e9
 _Values = TypeVar("_Values")
@@ -99,6 +100,7 @@ class Schedule:
     def __init__(self, settings: Settings, ranks: int, last_step: int, flushed_at_the_end: bool) -> None:
         self.timers = Timers(settings, ranks, flushed_at_the_end)
         self.deadline = math.inf  # by which the ranks vote, however few steps they have done
+        self.slowdown = Slowdown()
         self._settings = settings
         self._step, self._gap, self._at = last_step, 1, time.monotonic()
         self._steps_to_look = 1
@@ -111,6 +113,8 @@ class Schedule:
             self.timers.note_taken(was_persisted)
         self._step, self._at = step, time.monotonic()
         self._steps_to_look = agreed.steps_to_look if was_taken else 1
+        if was_taken:
+            self.slowdown.begin(step, agreed.steps_to_look, self._at)
         self._gap = agreed.gap if was_taken else agreed.gap_if_skipped
         self._plan_by_steps(step, was_taken)
         if not self._settings.snapshot_every.steps:
@@ -143,7 +147,9 @@ class Schedule:
 
     def propose(self, step: int, costs: Costs) -> Vote:
         """A gap at most doubles, in case the last steps were unlike the next. Coming early costs only a vote."""
-        timers, since = self.timers, time.monotonic() - self._at
+        timers, since = self.timers, (now := time.monotonic()) - self._at
+        self.slowdown.end(step, now, costs.transfer)
+        costs = costs._replace(stall=costs.stall + self.slowdown.usual)
         step_seconds = max(since / (step - self._step), 1e-9)
         seconds, left = timers.interval(costs), timers.seconds_left(costs)
         by_steps = self._settings.snapshot_every.steps
@@ -196,3 +202,31 @@ class Stall:
         self._quickest = min(self._quickest, time.monotonic() - began)
         self.seconds += self._quickest
         return result
+
+
+class Slowdown:
+    """Measures how much longer the steps take while a snapshot goes to a peer, over the job's CPUs and network."""
+
+    def __init__(self) -> None:
+        self.last_step = math.inf  # of those beside the transfer, until it has ended
+        self._steps, self._began = 0, 0.0
+        self._after: tuple[int, float] | None = None  # that step, and when it ended
+        self._latest = deque([0.0], maxlen=_SLOWDOWNS_KEPT)
+
+    @property
+    def usual(self) -> float:
+        """The lower quartile, so that steps of uneven length are not taken for a slowdown."""
+        return sorted(self._latest)[len(self._latest) // 4]
+
+    def begin(self, step: int, steps: int, now: float) -> None:
+        self.last_step, self._steps, self._began = step + steps, steps, now
+
+    def end_last_step(self, step: int, now: float) -> None:
+        self.last_step, self._after = math.inf, (step, now)
+
+    def end(self, step: int, now: float, transfer: float) -> None:
+        """Compares them with the steps since, if there were any. A transfer cannot cost more than it takes."""
+        after, self._after, self.last_step = self._after, None, math.inf
+        if after and step > after[0]:
+            expected = self._steps * (now - after[1]) / (step - after[0])
+            self._latest.append(min(max(0.0, after[1] - self._began - expected), transfer))
