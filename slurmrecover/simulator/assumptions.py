@@ -52,10 +52,11 @@ class Assumptions(Struct, frozen=True, kw_only=True):
     ] = None
     in_place: Annotated[float, _about("time", "Time from a fault to a restart in place.")] = 0.4
     requeue: Annotated[float, _about("time", "Time to restart by slurmrecover's requeue, without the flush.")] = 3.8
+    dead_node_requeue: Annotated[float, _about("time", "The same after a dead node, once the hang is detected.")] = 17.0
     stock_requeue: Annotated[float, _about("time", "Time to restart by Slurm's own requeue.")] = 147.0
     hang_notice: Annotated[float, _about("time", "Time until Checkpointer detects a hang.")] = 30.0
     stock_hang_notice: Annotated[float, _about("time", "Collective (NCCL) timeout on stock Slurm.")] = 600.0
-    slurmd_timeout: Annotated[float, _about("time", "Time until Slurm marks a dead node down.")] = 300.0
+    slurmd_timeout: Annotated[float, _about("time", "Time until stock Slurm marks a dead node down.")] = 300.0
     reset: Annotated[float, _about("time", "Time to reset a GPU or reload its driver.")] = 60.0
     reboot: Annotated[float, _about("time", "Time to reboot a node.")] = 900.0
     repair: Annotated[float, _about("long", "Mean time for a manual repair.")] = 133 * HOUR

@@ -128,13 +128,13 @@ class Cluster:
 
     def _restart_unaided(self, due: PlannedFault) -> Process:
         given = self.given
-        notice, latency = (
-            {HANG: given.stock_hang_notice, LOST_NODE: given.slurmd_timeout}.get(due.kind, 0.0),
-            given.stock_requeue,
-        )
-        if self.way is Way.IN_PLACE:
-            notice, latency = given.hang_notice, given.in_place
+        stock_notice = {HANG: given.stock_hang_notice, LOST_NODE: given.slurmd_timeout}.get(due.kind, 0.0)
+        notice, latency = {
+            Way.STOCK: (stock_notice, given.stock_requeue),
+            Way.REQUEUE: (given.hang_notice, given.dead_node_requeue),
+            Way.IN_PLACE: (given.hang_notice, given.in_place),
+        }[self.way]
         yield self.clock.timeout(notice)
-        if self.way is Way.REQUEUE:  # the peer's keeper writes its copy while Slurm holds the job
+        if self.way is Way.REQUEUE:  # the peer's keeper writes its copy while the job is requeued
             self.job.note_flush()
         yield from self.relaunch(latency)

@@ -12,7 +12,7 @@ from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.simulator.assumptions import DAY, HOUR, Assumptions
 from slurmrecover.simulator.cluster import Cluster
 from slurmrecover.simulator.forecast import forecast
-from slurmrecover.simulator.job import Way
+from slurmrecover.simulator.job import Loss, Way
 from slurmrecover.simulator.schedule import LOST_NODE, PlannedFault
 
 pytestmark = pytest.mark.extended
@@ -78,6 +78,15 @@ def test_with_a_peer_a_lost_node_costs_the_time_since_the_last_whole_copy(way):
     found = ways(**given)[way]
     seconds = found.lost["redone"] * 400 * Assumptions(gpus=16_384).mtbf
     assert seconds / found.counts["interruptions"] == pytest.approx(30 + 20, rel=0.1)
+
+
+@pytest.mark.parametrize(("way", "notice", "restart"), [(Way.REQUEUE, 30, 17), (Way.STOCK, 300, 147)])
+def test_only_stock_slurm_waits_for_its_own_timers_after_a_dead_node(way, notice, restart):
+    cluster = Cluster(Assumptions(gpus=64), way, Config())
+
+    cluster.run([PlannedFault(1000, 1, 0, LOST_NODE, False, DAY)], 5000)
+
+    assert (cluster.job.lost[Loss.NOTICE], cluster.job.lost[Loss.RESTART]) == pytest.approx((notice, restart))
 
 
 @pytest.mark.parametrize(
