@@ -10,38 +10,36 @@ import time
 from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
 
-from contenders import WARM_UP_STEPS, WAYS, TunedSlurm, training, wait_for
+from contenders import WARM_UP_STEPS, WAYS, Requeue, TunedSlurm, training, wait_for
 
 from slurmrecover.checkpoint.save.schedule import best_interval
 
 FAULTS = 5  # of which one is a dead host
 TRIALS, TRIAL_INTERVAL = 16, 20  # saves, and the steps between them
+WINDOW = 50  # steps, whose median time is the machine's pace
 
 
-class Pace(NamedTuple):
-    steps_a_second: float
-    cpu_a_step: float  # of the training thread alone, so it follows the machine's speed and not its load
-    start_up: float
-
-
-def pace(job, steps_a_second):
-    times = [value for _, value in job.notes("cpu")]
-    most = 2 * statistics.median(times)  # a process's first steps take more
-    return Pace(steps_a_second, statistics.mean(each for each in times if each < most), job.notes("ready")[0][1])
+def busy_share(steps, began, ended):
+    """The share of that time that its new steps would take at the usual pace around them, so that drift cancels."""
+    steps = [each for each in steps if began <= each[0] <= ended]
+    gaps = [after - before for (before, _), (after, _) in pairwise(steps)]
+    windows = [gaps[at : at + WINDOW] for at in range(0, len(gaps), WINDOW)]
+    usual = sum(statistics.median(each) * len(each) for each in windows) / len(gaps)
+    return (steps[-1][1] - steps[0][1]) * usual / (ended - began)
 
 
 def undisturbed(seconds):
+    """Returns the busy share, the steps in a second, and the start-up's seconds."""
     with training(TunedSlurm, "none") as job:
         time.sleep(seconds)
-        (began, first), *_, (ended, last) = job.notes("step")[WARM_UP_STEPS:]
-        return pace(job, (last - first) / (ended - began))
+        (began, first), *_, (ended, last) = steps = job.notes("step")[WARM_UP_STEPS:]
+        return busy_share(steps, began, ended), (last - first) / (ended - began), job.notes("ready")[0][1]
 
 
-def cost_of_a_save():
-    """By how much longer the steps right after an `async_save` take than those before the next."""
-    with training(TunedSlurm, TRIAL_INTERVAL) as job:
+def cost_of_a_save(kind, how):
+    """By how much longer the steps right after a save take than those before the next."""
+    with training(kind, how) as job:
         wait_for(lambda: time.sleep(2) or len(job.notes("step")) >= TRIALS * TRIAL_INTERVAL, 600)
         halves = defaultdict(list)
         for (before, _), (after, step) in pairwise(job.notes("step")[2 * TRIAL_INTERVAL - 1 :]):
@@ -63,23 +61,19 @@ def under_faults(kind, how, period, seed, logs):
                 job.kill_host(node) if number == death else job.break_gpu(node, int(gpu))
                 hits.append((now, f"rank {rank}'s {'host' if number == death else 'GPU'}"))
         time.sleep((ended := began + FAULTS * period) - time.time())
-        steps = [each for each in job.notes("step") if each[0] <= ended]
-
-        def reached(moment):
-            return max(each for each in steps if each[0] <= moment)
-
-        useful = pace(job, (reached(ended)[1] - reached(began)[1]) / (ended - began))
+        steps = job.notes("step")
 
     for at, what in hits:
-        last, resumed = reached(at + 0.3), min((each for each in steps if each[0] > at + 0.3), default=(ended, 0))
+        last = max(each for each in steps if each[0] <= at + 0.3)
+        resumed = min((each for each in steps if each[0] > at + 0.3), default=(ended, 0))
         print(f"    {what}: {resumed[0] - at:.1f} s until the next step, {last[1] + 1 - resumed[1]:.0f} steps redone")
-    return useful
+    return busy_share(steps, began, ended)
 
 
-def simulated(way, period, start_up):
+def simulated(way, period, start_up, stall):
     """From the undisturbed runs and the other benchmarks' times, and from nothing of the runs with faults."""
     options = f"--gpus=2 --gpus-per-node=1 --fault-every={period}s --evenly --hangs=0 --lost-nodes={1 / FAULTS} --json"
-    options += f" --start-up={start_up:.2f} --imports=0.95 --load=0.12 --stall=0.008 --write=0.15 --transfer=0.05"
+    options += f" --start-up={start_up:.2f} --imports=0.95 --load=0.12 --stall={stall:.3f} --write=0.15 --transfer=0.05"
     options += f" --incurable=0 --reset=2s --repair=2s --hang-notice=5s --restart={way}"
     output = subprocess.check_output([sys.executable, "-m", "slurmrecover", "simulate", *options.split()])
     return json.loads(output)["effective_time"]
@@ -93,30 +87,26 @@ def main():
     parser.add_argument("--save-every", type=int, help="steps, for dcp.async_save; by default the best")
     parser.add_argument("--logs", type=Path, help="a folder in which each run's sandbox stays")
     args = parser.parse_args()
-    ways, before, every = args.way or list(WAYS), undisturbed(args.period / 4), args.save_every
-    print(f"Undisturbed: {before.steps_a_second:.2f} steps a second, after a start-up of {before.start_up:.1f} s.")
+    ways, every, (whole, rate, start_up) = args.way or list(WAYS), args.save_every, undisturbed(args.period / 2)
+    print(f"Undisturbed: {rate:.2f} steps a second, a busy share of {whole:.1%}, and a start-up of {start_up:.1f} s.")
     if not every and not all(WAYS[way].has_daemons for way in ways):
-        cost = cost_of_a_save()
-        every = max(1, round(best_interval(cost, args.period) * before.steps_a_second))
-        print(f"dcp.async_save costs {cost:.2f} s, and is best every {every} steps.", flush=True)
+        cost = cost_of_a_save(TunedSlurm, TRIAL_INTERVAL)
+        every = max(1, round(best_interval(cost, args.period) * rate))
+        print(f"dcp.async_save costs {cost:.3f} s, and is best every {every} steps.")
+    if ours := [way for way in ways if WAYS[way].has_daemons]:
+        stall = cost_of_a_save(Requeue, f"ours:{TRIAL_INTERVAL}")
+        print(f"A snapshot and its copy cost {stall:.3f} s.")
+        for way in ours:
+            print(f"{way}, simulated: {simulated(way, args.period, start_up, stall):.1%}")
     goodputs = defaultdict(list)
     for seed in args.seeds:
         for way in ways:
-            print(f"{way}, seed {seed}:")
-            logs = args.logs and args.logs / f"{way}-{seed}"
-            useful = under_faults(WAYS[way], "ours" if WAYS[way].has_daemons else every, args.period, seed, logs)
-            after = undisturbed(args.period / 4)  # the machine's speed drifts
-            raw = useful.steps_a_second / statistics.mean(each.steps_a_second for each in (before, after))
-            work = statistics.mean(each.steps_a_second * each.cpu_a_step for each in (before, after))
-            goodputs[way].append((raw, level := useful.steps_a_second * useful.cpu_a_step / work))
-            print(f"    goodput {raw:.1%}, or {level:.1%} at equal machine speed; {useful}, then {after}", flush=True)
-            before = after
+            print(f"{way}, seed {seed}:", flush=True)
+            how, logs = "ours" if way in ours else every, args.logs and args.logs / f"{way}-{seed}"
+            goodputs[way].append(goodput := under_faults(WAYS[way], how, args.period, seed, logs) / whole)
+            print(f"    goodput {goodput:.1%}")
     for way, found in goodputs.items():
-        forecast = f", simulated {simulated(way, args.period, before.start_up):.1%}" if WAYS[way].has_daemons else ""
-        raw, level = (
-            f"{statistics.mean(each):.1%} ({min(each):.1%} to {max(each):.1%})" for each in zip(*found, strict=True)
-        )
-        print(f"{way}: {raw}, or {level} at equal machine speed{forecast}")
+        print(f"{way}: {statistics.mean(found):.1%}, from {min(found):.1%} to {max(found):.1%}")
 
 
 main()

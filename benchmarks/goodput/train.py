@@ -1,6 +1,6 @@
-"""Two-rank DDP with 101 MB of state, which notes the time of each step. Usage: train.py ours|none|STEPS
+"""Two-rank DDP with 101 MB of state, which notes the time of each step. Usage: train.py none|ours|ours:N|N
 
-With STEPS, `dcp.async_save` saves that often, tuned as in benchmarks/checkpoint.
+With `ours:N`, a Checkpointer snapshots every N steps. With N, `dcp.async_save` does, tuned as in benchmarks/checkpoint.
 """
 
 import datetime
@@ -39,19 +39,17 @@ note(f"ready {time.clock_gettime(time.CLOCK_BOOTTIME) - born}")
 
 
 def train(step):
-    began = time.thread_time()
     inputs = torch.randn(64, 2048, generator=torch.Generator().manual_seed(2 * step + rank))
     optim.zero_grad()
     (parallel(inputs) - inputs).square().mean().backward()
     optim.step()
     note(f"step {step}")
-    note(f"cpu {time.thread_time() - began}")
 
 
-def with_slurmrecover():
+def with_slurmrecover(**options):
     from slurmrecover import Checkpointer
 
-    with Checkpointer("ckpt", {"model": model, "optim": optim}) as ckpt:
+    with Checkpointer("ckpt", {"model": model, "optim": optim}, **options) as ckpt:
         for step in ckpt.steps(10**9):
             train(step)
 
@@ -90,6 +88,8 @@ def with_dcp(every):
 
 if how == "ours":
     with_slurmrecover()
+elif how.startswith("ours:"):
+    with_slurmrecover(snapshot_every=int(how.removeprefix("ours:")))
 elif how.isdigit():
     with_dcp(int(how))
 else:
