@@ -17,7 +17,7 @@ from slurmrecover.checkpoint.save.schedule import best_interval
 
 FAULTS = 5  # of which one is a dead host
 TRIALS, TRIAL_INTERVAL = 16, 20  # saves, and the steps between them
-WINDOW = 50  # steps, whose median time is the machine's pace
+WINDOW = 600  # steps, whose median time is the pace. In fewer, the slow steps after a restart would pass for drift.
 
 
 def busy_share(steps, began, ended):
