@@ -135,7 +135,7 @@ class Standbys:
         if new := [node for node in state.agents if node in fit and node not in due.nodes]:
             due.unheard[self._spawn(self._run_step(due, new, state.tasks[0]))] = new
         if fit != due.nodes or is_new_launch:
-            due.is_announced = False
+            due.is_announced &= not (new or is_new_launch)
             self._stop_copying()
             self._copying = self._spawn(self._copy_caches(due, state.layout[0], sorted(fit.difference(state.layout))))
         due.nodes = fit  # a node that comes back may have been rebooted

@@ -37,8 +37,8 @@ def launch(cluster, job, number):
     return tuple(zip(*(each.groups() for each in found), strict=True))
 
 
-def wait_for_standbys(cluster, job, nodes="n[1-3]"):
-    wait_for(lambda: f"ready on {nodes}." in cluster.read(f"{job}.out").rpartition("restarting the step")[2], 120)
+def wait_for_standbys(cluster, job):
+    wait_for(lambda: "ready on n[1-3]." in cluster.read(f"{job}.out").rpartition("restarting the step")[2], 120)
 
 
 def weights(cluster, job):
@@ -110,7 +110,8 @@ def test_warm_ranks_outlive_the_node_that_they_have_left(make_cluster):
     cluster.freeze("n2")
     cluster.break_gpu("contained-only")
     assert launch(cluster, job, 1) == (("warm", "warm"), ("n1", "n3"))
-    wait_for_standbys(cluster, job, "n[1,3]")
+    cluster.wait_for_output(job, r"node n2, a spare, does not answer")
+    cluster.wait_for_output(job, r"(?s)restarting the step.*a standby is ready")
     cluster.power_off("n2")
     launched = len(cluster.read(f"{job}.out"))
     time.sleep(5)  # in which srun would end them
