@@ -1,4 +1,5 @@
 import contextlib
+import time
 
 import pytest
 from cluster import BACKEND, RELEASE, Cluster
@@ -23,7 +24,9 @@ def make_cluster(tmp_path, request):
             }
             more["slurm"] = {"backend": backend} | more.get("slurm", {})
             gpus = SERVERS[plan["server"]].gpus if "server" in plan else 4
-            return running.enter_context(made[-1].running(Plan(nodes, gpus, reset_seconds, quick, more, **plan)))
+            running.enter_context(made[-1].running(Plan(nodes, gpus, reset_seconds, quick, more, **plan)))
+            time.sleep(-time.time() % 1)  # a drain in the second of the controller's start counts as from before it
+            return made[-1]
 
         yield make
     for cluster in made:

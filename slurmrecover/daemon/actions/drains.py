@@ -89,6 +89,7 @@ class Drains:
             return node.reason.startswith(_KILL_FAILED)
         if (since := self._unsaved_since) is None:
             return False
+        # Slurm gives whole seconds. In doubt, the faulty node is drained again.
         is_forgotten = (await self._slurm.controller_start() or 0.0) >= int(self._context.state().epoch + since)
         if not is_forgotten and since == self._unsaved_since:  # a person has resumed it
             self._unsaved_since = None
