@@ -191,21 +191,22 @@ def test_a_node_that_dies_in_mid_recovery_tidies_up_when_it_is_back(make_cluster
     assert "on node n1 failed" in cluster.output("slurmrecover", "explain", job, node="n2")
 
 
-def test_a_node_that_dies_in_mid_drain_or_mid_reset_deletes_its_reservations_when_it_is_back(make_cluster):
+@pytest.mark.parametrize(("action", "reservation"), [("drain", "drain-lock"), ("guard", "repair-n1")])
+def test_a_node_that_dies_in_mid_drain_or_mid_reset_deletes_its_reservations_when_it_is_back(
+    make_cluster, action, reservation
+):
     cluster = make_cluster(nodes=1)
     daemons = Interceptor(cluster)
+    daemons.stall("after", action)
+    cluster.break_gpu("contained-ecc")
+    with daemons.stalled():
+        cluster.power_off("n1")
+    assert f"slurmrecover-{reservation} " in cluster.output("scontrol", "show", "reservations")
 
-    for gpu, (action, reservation) in enumerate({"drain": "drain-lock", "guard": "repair-n1"}.items()):
-        daemons.stall("after", action)
-        cluster.break_gpu("contained-ecc", gpu=gpu)
-        with daemons.stalled():
-            cluster.power_off("n1")
-        assert f"slurmrecover-{reservation} " in cluster.output("scontrol", "show", "reservations")
+    cluster.reboot("n1")
 
-        cluster.reboot("n1")
-
-        cluster.wait_for_event("node.resumed", times=gpu + 1)
-        cluster.assert_nothing_left_behind()
+    cluster.wait_for_event("node.resumed")
+    cluster.assert_nothing_left_behind()
 
 
 @pytest.mark.parametrize("linger", [0, 1000], ids=["the job dies", "the job lives"])
