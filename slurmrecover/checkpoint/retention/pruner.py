@@ -167,7 +167,13 @@ class Pruner:
         if due == self._unwritten():
             self._is_marked.set()
         for snapshot, label in due.items():
-            folder.sync(snapshot)
+            try:
+                folder.sync(snapshot)
+            except FileNotFoundError:
+                with self._lock:
+                    if snapshot in self._labels:
+                        raise
+                continue  # it has been pruned meanwhile
             self._written[snapshot] = self._written.get(snapshot, _Label()).plus(label)
             if self._hook and Mark.HOOK_DUE in label.marks:
                 self._hook.add(snapshot)
@@ -191,7 +197,8 @@ class Pruner:
             for each in reversed(complete):
                 if Mark.HOOK_DUE in each.marks:
                     self._hook.add(each.snapshot)
-            kept |= self._hook.due & {each.snapshot for each in complete}
+            unmarked = {each for each, label in unwritten.items() if Mark.HOOK_DUE in label.marks}
+            kept |= (self._hook.due | unmarked) & {each.snapshot for each in complete}
         for each in complete:
             if each.snapshot in kept and Mark.COMPLETE not in each.marks:
                 folder.mark_complete(each.snapshot)
