@@ -133,9 +133,9 @@ class Drains:
         node = await self.look()
         if not (has_place or node.out_of_service):
             return None
-        if node.out_of_service and not reasons.may_lift(incident, node):
-            return Result(Outcome.FOREIGN)
         is_spent = node.reason == reasons.DRILL or self._was_resumed_in_vain(node)
+        if node.out_of_service and not (is_spent or reasons.may_lift(incident, node)):
+            return Result(Outcome.FOREIGN)
         if node.ours and incident.phase is RepairPhase.DRAINING and not is_spent:
             return Result(Outcome.ALREADY, node=node)
         await self._drain_now(incident)
@@ -264,7 +264,9 @@ class Drains:
                 await self._resume_now(resume)
 
     async def _is_unheard_since_boot(self, incident: Incident) -> bool:
-        if incident.drained_at != 0 or (started := await self._slurm.slurmd_start(self._node)) is None:
+        # The power may have failed between the drain and its record, so the fault's time counts too.
+        is_of_earlier_boot = 0 in (incident.drained_at, incident.faults[0].at)
+        if not is_of_earlier_boot or (started := await self._slurm.slurmd_start(self._node)) is None:
             return False
         is_old = started < max(self._context.state().epoch, incident.faults[0].wall) - 1
         return is_old or self._has_just_registered(started)

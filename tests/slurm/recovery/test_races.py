@@ -209,6 +209,26 @@ def test_a_node_that_dies_in_mid_drain_or_mid_reset_deletes_its_reservations_whe
     cluster.assert_nothing_left_behind()
 
 
+def test_a_node_that_dies_in_mid_drain_is_not_resumed_before_its_slurmd_is_back(make_cluster):
+    cluster = make_cluster(nodes=1)
+    daemons = Interceptor(cluster)
+    time.sleep(3)  # so that slurmd's start cannot pass for one after the fault
+    daemons.stall("after", "drain")
+    cluster.break_gpu("contained-ecc")
+    with daemons.stalled():
+        cluster.power_off("n1")
+    slurmd = cluster.folder / "bin/slurmd"
+    slurmd.rename(real := slurmd.with_name("slurmd.real"))
+    slurmd.write_text(f'#!/bin/bash\nsleep 4\ntouch {cluster.folder}/slurmd-is-back\nexec -a slurmd {real} "$@"\n')
+    slurmd.chmod(0o755)
+
+    cluster.reboot("n1")
+
+    cluster.wait_for_event("node.resumed")
+    assert (cluster.folder / "slurmd-is-back").exists()
+    assert (cluster.drain_reason(), daemons.count("resume")) == ("", 1)
+
+
 @pytest.mark.parametrize("linger", [0, 1000], ids=["the job dies", "the job lives"])
 def test_a_fault_while_the_controller_is_down_is_recovered_when_it_is_back(make_cluster, linger):
     cluster = make_cluster(nodes=2, slurm={"timeout": 2})
@@ -282,7 +302,8 @@ def test_a_drain_that_the_controller_forgets_is_repeated(make_cluster):
 
 
 @pytest.mark.slow
-def test_a_rebooted_node_returns_again_if_the_controller_forgets_that_it_has(make_cluster):
+@pytest.mark.parametrize("has_new_fault", [False, True])
+def test_a_rebooted_node_returns_again_if_the_controller_forgets_that_it_has(make_cluster, has_new_fault):
     cluster = make_cluster(nodes=1, actions={"return_rebooted": True})
     daemons, saved = Interceptor(cluster), cluster.folder / "state/node_state"
     daemons.stall("before", "drain")
@@ -298,6 +319,10 @@ def test_a_rebooted_node_returns_again_if_the_controller_forgets_that_it_has(mak
     cluster.start_controller()
 
     assert cluster.drain_reason() == "Node unexpectedly rebooted"
+    if has_new_fault:
+        cluster.break_gpu("contained-ecc")
+        cluster.wait_for_event("node.resumed", times=2)
+        assert cluster.resets() == [1, 0, 0, 0]
     wait_for(lambda: not cluster.drain_reason())
 
 
