@@ -14,6 +14,11 @@ from cluster import wait_for
 from saving import crash, flip_a_bit, in_a_mount_namespace, on_ranks, restore, save, steps_on_disk
 
 from slurmrecover import Checkpointer, CheckpointError
+from slurmrecover.checkpoint.folder import Folder, Mark
+from slurmrecover.checkpoint.retention.hook import DurableHook
+from slurmrecover.checkpoint.retention.policy import Progress
+from slurmrecover.checkpoint.retention.pruner import Pruner
+from slurmrecover.checkpoint.settings import Settings
 
 
 def run(folder, total, back_to=None, **options):
@@ -298,3 +303,53 @@ def test_a_hook_that_fails_stops_nothing_and_the_next_run_calls_it_again(tmp_pat
     calls = []
     save(tmp_path, {}, 3, on_durable=lambda step, _: calls.append(step), keep=3)
     assert sorted(calls) == [2, 3]
+
+
+class SlowFolder(Folder):
+    """Its file system holds up every sync until `goes_on` is set."""
+
+    def __init__(self, path):
+        super().__init__(path, 30)
+        self.is_waiting, self.goes_on = threading.Event(), threading.Event()
+
+    def sync(self, snapshot):
+        self.is_waiting.set()
+        self.goes_on.wait(30)
+        super().sync(snapshot)
+
+
+def test_a_step_that_is_pruned_between_its_mark_and_its_sync_is_no_outage(tmp_path):
+    save(tmp_path, {}, 1, 2)
+    latest = (folder := SlowFolder(tmp_path)).snapshots()[0]
+    pruner = Pruner(folder, latest.attempt, Settings(keep=1), None)
+    pruner.label(1, {Mark.FINITE})
+    assert folder.is_waiting.wait(30)
+    pruner.prune(Progress(latest, frozenset(), latest))
+    wait_for(lambda: steps_on_disk(tmp_path) == [2])
+
+    folder.goes_on.set()
+
+    for _ in range(20):
+        time.sleep(0.01)
+        pruner.look()
+        assert pruner.outage.error is None
+    pruner.close()
+
+
+def test_a_step_is_not_pruned_before_its_mark_for_on_durable_is_written(tmp_path):
+    save(tmp_path, {}, 1, 2, 3)
+    latest, called = (folder := SlowFolder(tmp_path)).snapshots()[0], []
+    hook = DurableHook(folder, lambda step, _: called.append(step))
+    pruner = Pruner(folder, latest.attempt, Settings(keep=1), hook)
+    pruner.label(3, {Mark.FINITE})
+    assert folder.is_waiting.wait(30)
+    pruner.label(2, {Mark.PLANNED})
+    pruner.prune(Progress(latest, frozenset(), latest))
+    wait_for(lambda: 1 not in steps_on_disk(tmp_path))
+
+    folder.goes_on.set()
+    pruner.finish()
+    hook.finish()
+    pruner.close()
+
+    assert called == [2]

@@ -195,10 +195,11 @@ class Pruner:
         folder.check_still_ours(self._attempt, self._descriptor)  # this node may have been cut off meanwhile
         if self._hook:
             for each in reversed(complete):
-                if Mark.HOOK_DUE in each.marks:
+                if Mark.HOOK_DUE in unwritten.get(each.snapshot, _Label()).marks:
+                    kept.add(each.snapshot)  # `_mark` will queue it
+                elif Mark.HOOK_DUE in each.marks:
                     self._hook.add(each.snapshot)
-            unmarked = {each for each, label in unwritten.items() if Mark.HOOK_DUE in label.marks}
-            kept |= (self._hook.due | unmarked) & {each.snapshot for each in complete}
+            kept |= self._hook.due & {each.snapshot for each in complete}
         for each in complete:
             if each.snapshot in kept and Mark.COMPLETE not in each.marks:
                 folder.mark_complete(each.snapshot)
@@ -221,4 +222,4 @@ class Pruner:
             found = folder.inspect(snapshot)
         if place > 2 * self._settings.keep and found.marks >= {Mark.PINNED, Mark.COMPLETE}:
             self._pinned[snapshot] = found
-        return found.with_marks(label.marks - {Mark.HOOK_DUE})._replace(metric=label.metric or found.metric)
+        return found.with_marks(label.marks)._replace(metric=label.metric or found.metric)

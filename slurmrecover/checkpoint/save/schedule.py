@@ -103,7 +103,7 @@ class Schedule:
         self.slowdown = Slowdown()
         self._settings = settings
         self._step, self._gap, self._at = last_step, 1, time.monotonic()
-        self._steps_to_look = 1
+        self._steps_to_look, self._has_peer = 1, False
         self._snapshot_step = math.inf  # if snapshots go by steps
         self._plan_by_steps(last_step, was_taken=True)
         self.next_step: float = last_step + 1
@@ -113,7 +113,7 @@ class Schedule:
             self.timers.note_taken(was_persisted)
         self._step, self._at = step, time.monotonic()
         self._steps_to_look = agreed.steps_to_look if was_taken else 1
-        if was_taken:
+        if was_taken and self._has_peer:
             self.slowdown.begin(step, agreed.steps_to_look, self._at)
         self._gap = agreed.gap if was_taken else agreed.gap_if_skipped
         self._plan_by_steps(step, was_taken)
@@ -149,6 +149,7 @@ class Schedule:
         """A gap at most doubles, in case the last steps were unlike the next. Coming early costs only a vote."""
         timers, since = self.timers, (now := time.monotonic()) - self._at
         self.slowdown.end(step, now, costs.transfer)
+        self._has_peer = costs.transfer > 0
         costs = costs._replace(stall=costs.stall + self.slowdown.usual)
         step_seconds = max(since / (step - self._step), 1e-9)
         seconds, left = timers.interval(costs), timers.seconds_left(costs)
