@@ -16,12 +16,10 @@ _MAX_LINES, _LONGEST_LINE = 64, 1000
 
 
 def keep(path: str, kept: str, notice: bytes) -> None:
-    if os.path.lexists(kept) and _tail(kept).endswith(notice):
+    if os.path.lexists(kept):
         return
     if not _tail(path).endswith(notice):
         _append(path, notice)
-    if os.path.lexists(kept):
-        raise FileExistsError(0, "a file with that name already exists", kept)
     if os.path.getsize(path) <= _LARGEST_COPY:
         try:
             _copy(path, f"{kept}.partial")
@@ -34,10 +32,11 @@ def keep(path: str, kept: str, notice: bytes) -> None:
 
 
 def settle(path: str, kept: str, notice: bytes) -> None:
-    if not (os.path.isfile(kept) and (ending := _tail(kept)).endswith(notice)):
+    if not os.path.lexists(kept):
         if notice not in _tail(path):
             _append(path, notice)
         return
+    ending = _tail(kept)
     with open(path, "rb") as output:
         was_appended_to = os.pread(output.fileno(), len(ending), os.path.getsize(kept) - len(ending)) == ending
     if was_appended_to:
@@ -57,6 +56,16 @@ def last(path: str) -> None:
     tail = _tail(path, _SEARCHED)
     since = tail.rpartition(_NOTICE)[2]
     sys.stdout.buffer.write((tail if since.partition(b"\n")[2].startswith(_KEPT.encode()) else since) + b"\n")
+
+
+def _name_of_copy(path: str, run: str, notice: bytes) -> str:
+    """The first that is free or holds this run, since earlier jobs may have had the same output file."""
+    name, number = f"{path}.run{run}", 1
+    while os.path.lexists(name):
+        if os.path.isfile(name) and os.access(name, os.R_OK) and _tail(name).endswith(notice):
+            break
+        name = f"{path}.run{run}.{(number := number + 1)}"
+    return name
 
 
 def _tail(path: str, size: int = _COMPARED) -> bytes:
@@ -86,7 +95,8 @@ def main(deed: str, run: str, notice: str, *paths: str) -> str | None:
             elif deed == "last":
                 last(path)
             else:
-                (keep if deed == "keep" else settle)(path, f"{path}.run{run}", os.fsencode(f"{notice}\n"))
+                line = os.fsencode(f"{notice}\n")
+                (keep if deed == "keep" else settle)(path, _name_of_copy(path, run, line), line)
         except OSError as error:
             problems.append(f"{error.filename or path}: {error.strerror}")
     return "; ".join(problems) or None

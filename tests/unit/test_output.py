@@ -98,19 +98,21 @@ def test_a_file_that_cannot_be_copied_is_renamed(log):
     assert Path(f"{log}.run1").read_text() == f"step 1\nstep 2\n{NOTICE}\n"
 
 
-def test_a_file_of_the_owners_is_never_replaced_and_the_other_stream_is_still_kept(log):
-    errors = log.with_suffix(".err")
-    errors.write_text("oops\n")
-    Path(f"{log}.run1").write_text("mine")
+def test_a_copy_whose_name_is_taken_gets_the_next_free_one(log):
+    Path(f"{log}.run1").write_text("an earlier job's")
+    Path(f"{log}.run1.2").write_text("mine")
 
-    assert (
-        output.main("keep", "1", NOTICE, str(log), str(errors)) == f"{log}.run1: a file with that name already exists"
-    )
+    do("keep", log)
+    do("keep", log)
     log.write_text("")
     do("settle", log)
 
-    found = files(log)
-    assert (found["7.out.run1"], found["7.out"], found["7.err.run1"]) == ("mine", f"{NOTICE}\n", f"oops\n{NOTICE}\n")
+    assert files(log) == {
+        "7.out": f"{NOTICE}\nslurmrecover: the earlier output is in {log}.run1.3\n",
+        "7.out.run1": "an earlier job's",
+        "7.out.run1.2": "mine",
+        "7.out.run1.3": f"step 1\nstep 2\n{NOTICE}\n",
+    }
 
 
 def test_what_is_no_plain_file_is_passed_over(tmp_path):
