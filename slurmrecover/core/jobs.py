@@ -106,6 +106,7 @@ def on_end(state: NodeState, event: JobEnded, now: float) -> Iterator[Action]:
     story, incident, name = None, None, str(event.job)
     if job and job.story:
         story = replace(job.story, saved_step=event.saved_step, remarks=job.story.remarks + remarks)
+        name = job.name or name
     elif job and job.hit and (under_way := state.recoveries_of(event.job)):
         under_way[-1].saved_step = event.saved_step
         under_way[-1].remarks += remarks

@@ -101,6 +101,7 @@ class Job(Struct):
     pollers: frozenset[Poller] = frozenset()
     suspect_since: float | None = None
     story: Interruption | None = None  # of a recovery that ended before the job did
+    name: str = ""  # from that recovery too, as 7_3 for a task of an array
     launcher_state: LauncherState | None = field(default=None, name="stance")  # None without a launcher
     launch: int = 0
     awaits_flush: bool = False  # by a node that the launcher has replaced

@@ -189,7 +189,7 @@ def _close(state: NodeState, recovery: Recovery, trigger: Enum) -> None:
         if trigger is Outcome.OVER_BUDGET:
             job.spared_from, job.had_failed_step = recovery.incident, recovery.record.step_failed
     elif job and job.hit and not state.recoveries_of(job.id):
-        job.story = story(recovery)
+        job.story, job.name = story(recovery), recovery.record.whole
         # A job that a drill or an early move has left running must still be recovered from a real fault.
         is_unharmed = recovery.cause.is_synthetic or recovery.reason in (Reason.EARLY, Reason.TURNED_AWAY)
         job.hit = job.ending or not is_unharmed or recovery.has_requeued
