@@ -41,8 +41,9 @@ class Driver:
         state: dict[str, Any],
         options: dict[str, Any],
         on_finish: Callable[[], None] = lambda: None,
+        on_failure: Callable[[], None] = lambda: None,
     ) -> None:
-        self._on_finish = on_finish
+        self._on_finish, self._on_failure = on_finish, on_failure
         self.checkpointer, self.state = Checkpointer(directory, state, **options), state
         self.has_step_ended = False  # and the Checkpointer has not been told, since more belongs to it
         self.is_resized = self._is_detached = False
@@ -168,6 +169,8 @@ class Driver:
     def close(self, error: BaseException | None = None) -> None:
         if type(error).__name__ == "TrialPruned":  # Optuna ends a trial so, and goes on to the next
             self._on_finish()
+        elif isinstance(error, Exception) and self._session.latest_step is not None:
+            self._on_failure()
         self.end_slow()
         self._session.in_step = None  # the script could not have saved it
         self.checkpointer.__exit__(error and type(error), error, None)

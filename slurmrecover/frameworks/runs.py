@@ -9,16 +9,18 @@ import itertools
 import os
 import uuid
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from slurmrecover.errors import CheckpointError
 from slurmrecover.frameworks.driver import Driver
 
+_End = Literal["finished", "failed"]
 _trained_models: weakref.WeakSet[Any] = weakref.WeakSet()
+_failed_in: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # a model's folder
 
 
-class _FinishedRuns(NamedTuple):
-    """The folders whose runs one process has finished. It is a file in memory, so spawned workers can add to it."""
+class _EndedRuns(NamedTuple):
+    """The folders whose runs have ended in one process. It is a file in memory, so spawned workers can add to it."""
 
     path: str
     name: str
@@ -29,19 +31,19 @@ class _FinishedRuns(NamedTuple):
             return self.name in os.readlink(self.path)
         return False
 
-    def add(self, folder: str) -> None:
+    def add(self, end: _End, folder: str) -> None:
         with open(self.path, "ab") as file:
-            file.write(os.fsencode(os.path.realpath(folder)) + b"\0")
+            file.write(os.fsencode(end + os.path.realpath(folder)) + b"\0")
 
-    def has(self, folder: str) -> bool:
+    def has(self, end: _End, folder: str) -> bool:
         with open(self.path, "rb") as file:
-            return os.fsencode(os.path.realpath(folder)) in file.read().split(b"\0")
+            return os.fsencode(end + os.path.realpath(folder)) in file.read().split(b"\0")
 
 
 @functools.cache
-def _finished_runs_of(pid: int) -> _FinishedRuns:
+def _ended_runs_of(pid: int) -> _EndedRuns:
     name = f"slurmrecover-runs-{uuid.uuid4().hex}"
-    return _FinishedRuns(f"/proc/{os.readlink('/proc/self')}/fd/{os.memfd_create(name)}", name)
+    return _EndedRuns(f"/proc/{os.readlink('/proc/self')}/fd/{os.memfd_create(name)}", name)
 
 
 class Runs:
@@ -51,22 +53,33 @@ class Runs:
         if run is not None and (type(run) is not int or run < 1):
             raise CheckpointError(f"run={run!r} must be an integer of at least 1.")
         self._directory, self._run, self._options = directory, run, options
-        self._finished = _finished_runs_of(os.getpid())
+        self._ended = _ended_runs_of(os.getpid())
 
     def next_driver(self, state: dict[str, Any], model: Any) -> Driver:
-        if not self._finished.is_reachable:  # the callback was pickled, and sent to another host
-            self._finished = _finished_runs_of(os.getpid())
-        number = self._run or next(each for each in itertools.count(1) if not self._finished.has(self._folder(each)))
+        if not self._ended.is_reachable:  # the callback was pickled, and sent to another host
+            self._ended = _ended_runs_of(os.getpid())
+        unfinished = (each for each in itertools.count(1) if not self._ended.has("finished", self._folder(each)))
+        number = self._run or next(unfinished)
         folder, options = self._folder(number), self._options
+        if not self._run and self._ended.has("failed", folder) and _failed_in.get(model) != folder:
+            raise CheckpointError(
+                f"Run {number} in {self._directory} has failed in this process, and this is a new model, so it could "
+                f"be a retry or a sweep's next trial. To resume the failed run, pass run={number}. "
+                "In a sweep, give each trial its own folder."
+            )
         if number > 1 and model in _trained_models:  # pretrained weights would undo the earlier run
             options = {key: value for key, value in options.items() if not key.startswith("init_")}
 
         def note_finish() -> None:
             self._run = None
-            self._finished.add(folder)
+            self._ended.add("finished", folder)
             _trained_models.add(model)
 
-        driver = Driver(folder, state, options, note_finish)
+        def note_failure() -> None:
+            self._ended.add("failed", folder)
+            _failed_in[model] = folder
+
+        driver = Driver(folder, state, options, note_finish, note_failure)
         if number > 1 and not self._run:
             driver.say(
                 f"this is the script's run {number} in {self._directory}; to continue an earlier one, pass run=N."

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from slurmrecover import LightningCallback
+from slurmrecover import CheckpointError, LightningCallback
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
@@ -342,6 +342,21 @@ def test_a_pruned_trial_is_not_resumed_by_the_next(tmp_path):
 
     fit(run := Run(tmp_path / "ckpt", tmp_path), max_steps=1)
     assert run.steps == [0]
+
+
+def test_a_trial_that_has_failed_is_resumed_by_a_new_model_only_on_request(tmp_path):
+    class Fragile(Module):
+        def on_train_batch_start(self, *_):
+            if self.global_step == 2:
+                raise MemoryError
+
+    with pytest.raises(MemoryError):
+        fit(Run(tmp_path / "ckpt", tmp_path), module=Fragile)
+
+    with pytest.raises(CheckpointError, match="pass run=1"):
+        fit(Run(tmp_path / "ckpt", tmp_path))
+    fit(run := Run(tmp_path / "ckpt", tmp_path), ours=EVERY_STEP | {"run": 1}, max_steps=4)
+    assert run.steps == [2, 3]
 
 
 @pytest.mark.slow
