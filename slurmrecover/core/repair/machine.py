@@ -205,6 +205,19 @@ def advance(state: NodeState, incident: Incident, result: Result, now: float) ->
             incident.drained_by_others |= outcome is Outcome.FOREIGN
             state.has_drained &= outcome is not Outcome.DONE
     yield from fire(state, incident, trigger, now, result.detail)
+    if trigger is Outcome.SHARED and incident.is_maintenance:
+        yield from _take_over_drain(state, now)
+
+
+def _take_over_drain(state: NodeState, now: float) -> Iterator[Action]:
+    """An evacuation's drain has become ours, so it no longer forbids a reboot."""
+    for incident in (each for each in state.faulty_parts() if each.drained_by_others):
+        incident.drained_by_others = False
+        if incident.verdict and not (incident.rung or incident.quarantined or incident.by_hand):
+            escalation.plan(state, planned := replace(incident, verdict=""))
+            if planned.rung is Rung.REBOOT:
+                incident.verdict, incident.rung = "", planned.rung
+                yield from fire(state, incident, Trigger.TAKEN_OVER, now)
 
 
 def _has_faulted_since(state: NodeState, incident: Incident, moment: float) -> bool:

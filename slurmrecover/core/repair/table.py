@@ -33,6 +33,7 @@ class Trigger(Enum):
     RELEASED = auto()  # a person says that it is repaired, or the check that drained it passes again
     HOLDER_GONE = auto()  # what had its GPU open may have ended, or may be stopped now
     PERMITTED = auto()  # a pause has ended, or the mode has become act
+    TAKEN_OVER = auto()  # the evacuation that stood in the way of its reboot has been released
     REBOOTED = auto()
     WENT_DOWN = auto()  # the node has booted without a shutdown, and no other repair is open
     ADOPTED = auto()  # it stands for a drain of ours that the journal does not know
@@ -243,6 +244,7 @@ TABLE: Table[Phase] = Table(
 
     # What people do.
     ((*_IDLE, Phase.AWAITING_LINK), [Row(Trigger.FOUND_RESUMED, Phase.CLOSED, *_UNREPAIRED)]),
+    ((Phase.KEEPING_OUT, Phase.KEPT_OUT), [Row(Trigger.TAKEN_OVER, Phase.DRAINING)]),
     ((Phase.KEPT_OUT, Phase.AWAITING_LINK), [Row(Trigger.DRAINED_ANEW, Phase.CLOSED)]),
     (_IDLE, [
         Row(Trigger.RELEASED, Phase.CLOSED, "node.forgotten", "The fault of {gpu} is dismissed.", _undrained),
