@@ -1,8 +1,10 @@
 """Tells this node's daemon what the job has noticed, for `explain`."""
 
 import os
+from collections.abc import Callable
 from typing import Any, Literal
 
+from slurmrecover.core.model.suspicion import Sign, Suspicion
 from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.protocol import client
 from slurmrecover.protocol import daemon as wire
@@ -13,11 +15,18 @@ _STEP_SECONDS, _START_SECONDS, _WAIT_SECONDS = 0.25, 2.0, 60.0
 def report_anomaly(
     kind: Literal["hang", "straggler", "loss-spike", "loss-not-finite"], text: str, waits: bool = False, **facts: Any
 ) -> wire.AnomalyReply:
+    return _ask(lambda job: wire.ReportAnomaly(job, kind, text[:1000], **facts), waits)
+
+
+def suspect_dead_node() -> wire.AnomalyReply:
+    return _ask(lambda job: wire.Suspect(job, Suspicion(Sign.HANG)), waits=True)
+
+
+def _ask(request: Callable[[int], wire.Request], waits: bool) -> wire.AnomalyReply:
     if (job := client.current_job()) is None:
         return wire.AnomalyReply("this is not a Slurm job")
     try:
-        request = wire.ReportAnomaly(job, kind, text[:1000], **facts)
-        return client.ask(request, wire.AnomalyReply, _WAIT_SECONDS if waits else _STEP_SECONDS)
+        return client.ask(request(job), wire.AnomalyReply, _WAIT_SECONDS if waits else _STEP_SECONDS)
     except client.NoDaemonError:
         return wire.AnomalyReply("no daemon answers on its node")
     except SlurmRecoverError as error:

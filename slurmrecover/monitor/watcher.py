@@ -19,6 +19,7 @@ _ANSWER_SECONDS = 2.0
 _CONFIRMING_SECONDS = 5.0
 _LOOKS_A_SECOND = 1000  # at the folder, by all of a stalled job's ranks together
 _TIMEOUT_FACTOR_AFTER_A_HANG = 4.0
+_ROLL_CALL_SECONDS = 30.0  # of a stall, after which a dead node is looked for, however long the timeout is
 _NEARLY = 0.8  # of a deadline, since the ranks do not all stall at the same moment
 
 
@@ -38,7 +39,7 @@ class Watcher:
     def _start_stall(self) -> None:
         """These times are on the timeout's idle clock."""
         self._observer.forget()
-        self._look_at = self._call_at = 0.0
+        self._look_at = self._call_at = self._roll_call_at = 0.0
         self._timeout_factor: float | None = None
         self._has_answered = self._has_reported = False
 
@@ -93,6 +94,14 @@ class Watcher:
             elif self._quorum.open(call + 1):
                 self._answer(call + 1)
                 self._diagnose(call + 1)
+        elif self._is_roll_call_due() and self._quorum.open(call + 1):
+            self._answer(call + 1)
+            self._look_for_dead_nodes(call + 1)
+
+    def _is_roll_call_due(self) -> bool:
+        timeout = self._timeout
+        is_due = self._size > 1 and timeout.still >= _ROLL_CALL_SECONDS and timeout.idle >= self._roll_call_at
+        return is_due and not self._is_overdue()
 
     def _answer(self, call: int) -> None:
         observer, is_overdue = self._observer, self._is_overdue(_NEARLY)
@@ -102,6 +111,7 @@ class Watcher:
         place = (self._rank, socket.gethostname(), self._timeout.counters.step, is_overdue, is_stopped, holds_gil)
         self._answered, self._has_answered = call, True
         self._call_at = self._timeout.idle * 1.1 + self._seconds_for_answers() + 1
+        self._roll_call_at = self._call_at + _ROLL_CALL_SECONDS
         details = (inside.get("in_vote", False), inside.get("collectives", {}), stack, inside.get("threads", {}))
         self._quorum.answer(call, Answer(*place, *details))
 
@@ -112,20 +122,31 @@ class Watcher:
         run_on = 0 if is_in_lockstep or inside.get("in_vote") else timeout.counters.steps_to_vote
         return _ANSWER_SECONDS + 2 * self._look_seconds + 2 * (1 + run_on) * timeout.usual_step
 
-    def _all_are_overdue(self, call: int, answers: dict[int, Answer], seconds: float) -> bool:
+    def _await_answers(self, call: int, answers: dict[int, Answer], seconds: float, if_overdue: bool = True) -> bool:
+        """False as soon as this rank goes on or, with `if_overdue`, another answers that it is not overdue."""
         deadline = self._timeout.idle + seconds
         while True:
             self._quorum.collect(call, answers)
-            if not all(each.is_overdue for each in answers.values()):
+            if if_overdue and not all(each.is_overdue for each in answers.values()):
                 return False
             if len(answers) == self._size or self._timeout.idle >= deadline:
                 return True
             if self._tick():
                 return False
 
+    def _look_for_dead_nodes(self, call: int) -> None:
+        """A silent rank is only a reason for the daemon to probe the job's nodes."""
+        answers: dict[int, Answer] = {}
+        seconds = self._seconds_for_answers() + _CONFIRMING_SECONDS
+        if self._await_answers(call, answers, seconds, if_overdue=False) and len(answers) < self._size:
+            from slurmrecover.monitor.report import suspect_dead_node
+
+            if suspect_dead_node().is_requeued:
+                say(f"{diagnose(list(answers.values()), self._size).finding}. The job is requeued.")
+
     def _diagnose(self, call: int) -> None:
         answers: dict[int, Answer] = {}
-        if not self._all_are_overdue(call, answers, self._seconds_for_answers()):
+        if not self._await_answers(call, answers, self._seconds_for_answers()):
             self._call_at = self._timeout.idle * 1.1 + 4 * self._look_seconds
             return
         self._quorum.close(call)
@@ -134,7 +155,7 @@ class Watcher:
         say(f"HANG: no step for {self._timeout.idle:.0f} s: {diagnosis.finding}. All stacks are in {path}")
         self._has_reported, self._call_at = True, float("inf")
         # An answer that a busy file system has held up could still show that a rank is at work.
-        restarts = self._restarts and self._all_are_overdue(call, answers, _CONFIRMING_SECONDS)
+        restarts = self._restarts and self._await_answers(call, answers, _CONFIRMING_SECONDS)
         self._report_to_daemon(diagnosis, restarts)
 
     def _report_to_daemon(self, diagnosis: Diagnosis, restarts: bool) -> None:

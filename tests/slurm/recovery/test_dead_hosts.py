@@ -85,6 +85,22 @@ def test_a_plain_job_goes_on_from_its_peers_copy_and_the_node_is_verified_and_re
     assert cluster.field(job, "RestartCnt") == "1"
 
 
+@pytest.mark.slow
+def test_a_node_that_dies_in_a_long_first_step_is_found_and_the_step_alone_is_no_hang(cluster):
+    (pause := cluster.folder / "pause").touch()
+    job = cluster.submit_python("steady.py", "10000", "restart")
+    cluster.wait_for_output(job, "no checkpoint yet")
+    wait_for(lambda: len(list(cluster.folder.glob("ckpt/hangs/.calls-*/1/[01]"))) == 2)
+
+    cluster.freeze("n2")
+
+    wait_for(lambda: cluster.field(job, "RestartCnt") == "1", 100)
+    pause.unlink()
+    cluster.wait_for_output(job, "start 1 rank 1 on n3")
+    assert [each["dead_nodes"] for each in interruptions(cluster, job, "n3")] == [["n2"]]
+    assert "HANG" not in cluster.read(f"{job}.out")
+
+
 @pytest.mark.extended
 def test_a_silent_node_is_replaced_by_default_and_its_return_harms_nothing(cluster):
     step = f"srun {cluster.python} -u {JOBS / 'steady.py'} 400 report"
