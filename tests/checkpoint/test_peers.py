@@ -1,6 +1,5 @@
 """Copies on peers, with real ranks and keepers. A node is a name in its ranks' environment, and a keeper."""
 
-import atexit
 import contextlib
 import itertools
 import os
@@ -241,7 +240,7 @@ def freeze_in_mid_transfer(rank):
     while Path(f"/proc/{pids[1]}/stat").read_text().rpartition(") ")[2][0] != "T":
         time.sleep(0.01)
     rank.ckpt.__exit__(KeyError, KeyError(), None)
-    atexit._run_exitfuncs()
+    network._end_transfers()  # as at exit. A fork server's child runs no inherited handler.
     # Over an open connection the peer could wake a thread while Python shuts down, which aborts the process.
     left = [thread.name for thread, link in list(network._running.items()) if not link.is_disconnected()]
     os.kill(rank.keepers["b"], signal.SIGKILL)
