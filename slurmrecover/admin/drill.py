@@ -98,18 +98,15 @@ class Drill:
             raise SlurmRecoverError(f"Job {name} {state}; a drill needs a running job of yours.")
         if os.getuid() not in (0, job.uid):
             raise SlurmRecoverError(f"Job {name} is not yours.")
-        await self._reach_daemon_of(job)
-        self._say(
-            f"Job {name} will be stopped and restarted, as after a fault. The usual rules decide whether it keeps "
-            "its place in the queue."
-        )
+        mode = await self._reach_daemon_of(job)
+        self._say(f"Job {name} will be stopped and restarted, as after a fault. It may have to wait in the queue.")
         entry = await self._await_outcome(job)
         if entry and entry.watched and entry.saved_step is not None and entry.is_restart and await self._runs(name):
             await self._until(name, lambda later: _has_resumed(later, job), self._patience)
             entry = await self._entry(job)
         later = await self._slurm.job(name)
         is_back = bool(entry and entry.launch) or (later is not None and later.restarts > job.restarts)
-        checks = [_requeued(entry, is_back), _saved(entry)]
+        checks = [_requeued(entry, is_back), _saved(entry), *_observes(mode)]
         return _result(name, checks, entry)
 
     async def _runs(self, name: str) -> bool:
@@ -155,13 +152,13 @@ class Drill:
         ]
         return _result(name, checks, entry)
 
-    async def _reach_daemon_of(self, job: JobRecord) -> None:
+    async def _reach_daemon_of(self, job: JobRecord) -> str:
+        """Returns its mode, if that was heard."""
         with contextlib.suppress(client.NoDaemonError):
-            if job.id in [
-                each.id for each in await self._slurm.jobs_on(client.ask(wire.AskStatus(), wire.Status).node)
-            ]:
+            status = client.ask(wire.AskStatus(), wire.Status)
+            if job.id in [each.id for each in await self._slurm.jobs_on(status.node)]:
                 client.ask(wire.Drill(job.id), wire.Done)
-                return
+                return status.mode
         step = (
             "--overlap",
             SHARES_MEMORY,
@@ -185,6 +182,7 @@ class Drill:
                     f"The job's daemon could not be reached ({printable(done.errors, 300)}); run this on one of "
                     "its nodes."
                 )
+        return done.output.partition("\n")[0]
 
     async def _await_outcome(self, job: JobRecord) -> Interruption | None:
         def is_told(later: JobRecord) -> bool:
@@ -251,6 +249,11 @@ def _drained(said: list[wire.JournalEvent]) -> Check:
 def _requeued(entry: Interruption | None, is_requeued: bool) -> Check:
     waiting = "It was requeued, and is waiting in the queue." if is_requeued else "It was not requeued in time."
     return Check("requeue", is_requeued, entry.outcome if entry and entry.outcome else waiting)
+
+
+def _observes(mode: str) -> list[Check]:
+    detail = "The daemon's mode is observe, so a real fault would not restart the job. Ask your admin for mode: act."
+    return [Check("mode", None, detail)] * (mode == "observe")
 
 
 def _flushed(entry: Interruption | None) -> Check:

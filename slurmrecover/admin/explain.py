@@ -18,6 +18,7 @@ from slurmrecover.slurm.errors import SlurmError
 from slurmrecover.system import event_loop
 from slurmrecover.system.text import counted, local_time, printable
 
+_NO_FAULT = "No hardware fault is recorded for it. For preemptions and other requeues, see sacct --duplicates"
 PHASES = {
     "drain": "detecting the fault and draining the node",
     "attribute": "finding the affected job",
@@ -86,7 +87,7 @@ async def gather(job: str, slurm: SlurmCommands, collected: wire.History | None 
         )
     if record is None and comment is None and not (by_key or known.anomalies):
         raise failure or SlurmRecoverError(
-            f"Slurm has no record of job {job}; if it ended a while ago, run this on the node that failed."
+            f"Slurm has no record of job {job}; if it ended a while ago, run this on a node where it ran."
         )
     problems = [*parse_options(record.comment).problems] if record else []
     if record and record.state == "FAILED" and all(each.attempt != record.restarts for each in by_key.values()):
@@ -117,11 +118,9 @@ def _from_collector(job: str, settings: schema.Fleet) -> wire.History:
 def in_words(explanation: Explanation) -> str:
     count = len(explanation.interruptions)
     state = f"is {explanation.state}" if explanation.state else "has ended"
-    hits = {0: "No hardware fault is recorded for it", 1: "A fault hit it once"}.get(
-        count, f"Faults hit it {count} times"
-    )
+    hits = {0: _NO_FAULT, 1: "A fault hit it once"}.get(count, f"Faults hit it {count} times")
     if any(
-        each.hang or each.by_launcher or each.is_rerun or each.early or each.turned_away or each.evacuated
+        each.hang or each.by_launcher or each.is_rerun or each.early or each.turned_away or each.evacuated or each.drill
         for each in explanation.interruptions
     ):
         hits = f"It was interrupted {'once' if count == 1 else f'{count} times'}"
@@ -150,6 +149,7 @@ def _readings(anomaly: Anomaly) -> str:
 def paragraph(hit: Interruption, said: list[str], state: str | None = "RUNNING") -> list[str]:
     culprit = "the hardware, or your code" if hit.doubtful else "the hardware or its driver, not your code"
     culprit = "unknown, since no hardware fault was seen" if hit.hang or hit.by_launcher or hit.failure else culprit
+    culprit = "the node, its power or its network" if hit.dead_nodes else culprit
     culprit = "its time limit, and it asked to continue" if hit.continuation else culprit
     culprit = "an admin needed the node, and nothing has failed" if hit.evacuated else culprit
     launch = f", launch {hit.launch}" if hit.launch else ""
@@ -175,7 +175,7 @@ def paragraph(hit: Interruption, said: list[str], state: str | None = "RUNNING")
     if hit.resumption:
         lines.append(f"  Redone:  {_redone(hit, hit.resumption.step)}.")
     if hit.resumption or "requeue" in hit.phases or "relaunch" in hit.phases or (hit.is_restart and hit.phases):
-        why = "" if hit.resumption else "; it has reported no step since"
+        why = "" if hit.resumption else "; no later step is recorded here"
         lines.append(f"  Time:    {hit.seconds:.2f} s, {timed_until(hit)}{why}")
         lines += [f"    {seconds:8.2f} s  {PHASES.get(phase, phase)}" for phase, seconds in hit.spent.items()]
     return lines
@@ -186,13 +186,15 @@ def timed_until(hit: Interruption) -> str:
         return "until its first step"
     if hit.launch and hit.is_restart:
         return "until its tasks were started"
+    if "schedule" in hit.phases:
+        return "until Slurm started it again"
     return "until it was back in the queue" if hit.is_restart and hit.outcome else "up to the recovery's last phase"
 
 
 def _redone(hit: Interruption, first: int) -> str:
     if (count := hit.steps_redone) is None:
         return "unknown, since the step that it had reached was not recorded"
-    return f"{counted(count, 'step')}, from step {first} on" if count else "no complete step"
+    return f"{counted(count, 'step')}, from step {first} on" if count else "no steps"
 
 
 def _saved(hit: Interruption) -> str:

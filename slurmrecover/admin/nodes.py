@@ -36,6 +36,7 @@ _NEXT: dict[Kind, str] = {
     "admin": "resume it with scontrol update State=RESUME",
 }
 _FOR_A_PERSON = ("quarantine", "slurm", "admin")
+_REBOOT = "reboot it with scontrol reboot; it is then verified and resumed automatically"
 _STILL_BUSY = "jobs are still on it (slurmrecover evacuate lists them); "
 _LOOK_SECONDS = 2.0
 _BUSY = {"allocated", "mixed", "completing"}
@@ -81,6 +82,7 @@ def _out_of(group: NodeGroup) -> Iterator[OutNode]:
         kind, state = _kind(reason), _state(group)
         by = {"repair": "slurmrecover", "quarantine": "slurmrecover", "slurm": "Slurm", "nhc": "NHC"}.get(kind)
         then = _STILL_BUSY * (state == "draining" and kind == "maintenance") + _NEXT[kind]
+        then = _REBOOT if kind == "quarantine" and reasons.awaits_reboot(reason) else then
         hidden = [] if reason.startswith(REASON_PREFIX) else node_comment.verdicts(group.comment)
         if hidden:
             reason, then = printable("; also ".join([reason, *hidden])), f"{_NEXT['quarantine']}; besides, {then}"

@@ -9,6 +9,7 @@ from slurmrecover.checkpoint.runtime.collectives import Ranks
 from slurmrecover.checkpoint.runtime.keeper_client import KeeperClient
 from slurmrecover.checkpoint.save.nan_guard import NanGuard
 from slurmrecover.checkpoint.save.vote import Vote
+from slurmrecover.checkpoint.state.stateful import never_saved
 from slurmrecover.monitor.losses import LOSSES_TO_DISTRUST, Losses
 from slurmrecover.monitor.report import report_anomaly
 from slurmrecover.protocol import client
@@ -53,6 +54,8 @@ class Announcer:
         self.is_protected, self._has_diverged, self._has_copies = not alone, False, why_no_copies == ""
         copies = f" {_NO_COPIES}: {why_no_copies}." if why_no_copies else f" {_COPIES}." * self._has_copies
         self.say(f"{start}; {protection}.{copies}")
+        if keeper.no_restart:
+            self.warn_once(f"this job will not be restarted after a fault, because {keeper.no_restart}; ask your admin")
 
     def note_copies(self, problem: str) -> None:
         """The first line went by an estimate."""
@@ -73,6 +76,8 @@ class Announcer:
             self._report_loss(guard.losses, self._ranks.identity.read_claim(vote.loss_claim)[1])
 
     def note_verdict(self, guard: NanGuard, step: int, has_diverged: bool, has_risen: bool) -> None:
+        if never_saved:
+            self.warn_once("a ResumableLoader is missing from the state, so a restart repeats batches; add it there")
         if has_diverged == self._has_diverged:
             if has_risen and not has_diverged and not self._has_told_of_rise:
                 self._has_told_of_rise = True

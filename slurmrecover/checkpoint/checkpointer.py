@@ -92,8 +92,10 @@ class Checkpointer:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         session, step = self._session, self._session.in_step
         if error is None and step is not None and not (session.snapshotter and session.snapshotter.last_step >= step):
+            last = "nothing" if session.latest_step is None else f"step {session.latest_step}"
             self._job.announcer.say(
-                f"the loop exited during step {step}, which is not saved; call save() if it was complete."
+                f"the loop exited during step {step}, which is not saved; {last} is. "
+                "To keep a complete step, call save() before you leave the loop."
             )
         if session.watch:
             session.watch.close()

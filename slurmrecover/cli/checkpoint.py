@@ -94,7 +94,8 @@ def export(
             plan.write(out, advance)
     except DamagedError as error:
         raise CheckpointError(f"That step is damaged: {error}; choose an earlier step with --step.") from None
-    click.echo(f"Wrote {plan.what} of step {chosen.step} to {out}, {filesize.decimal(plan.size)}.")
+    how = " as safetensors" * (isinstance(plan, SafetensorsExport) and out.suffix != ".safetensors")
+    click.echo(f"Wrote {plan.what} of step {chosen.step} to {out}{how}, {filesize.decimal(plan.size)}.")
     for left_out, why in plan.left_out.items() if isinstance(plan, DcpExport) else ():
         warn(f"{left_out!r} is left out, as {why}")
     if chosen.condition is Condition.DIVERGED:

@@ -29,6 +29,7 @@ def drill(words: tuple[str, ...], user: str | None, wait: float, trigger: int | 
     requeued, but its nodes are not drained.
     """
     if trigger is not None:
+        click.echo(client.ask(wire.AskStatus(), wire.Status).mode)
         client.ask(wire.Drill(trigger), wire.Done)
         click.echo("triggered")
         return

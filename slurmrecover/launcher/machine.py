@@ -232,7 +232,7 @@ TABLE: Table[Phase] = Table(
         _look(Phase.EXITING, lambda s: s.final_signal),
         _look(Phase.CHECKING_STEPS, _has_failed_at_once),
         _look(Phase.RESTARTING, lambda s: s.hit, "job.hit", "{s.hit.headline}: {s.hit.cause}."),
-        _look(Phase.CHECKING_RUN, lambda s: s.dead_nodes, "job.nodes-dead", "the step has lost {dead}."),
+        _look(Phase.CHECKING_RUN, lambda s: s.dead_nodes, "job.nodes-dead", "the job step has lost {dead}."),
         _look(Phase.CHECKING_JOB, lambda s: s.may_retry),
         _look(Phase.EXITING),
     ]),
@@ -361,7 +361,8 @@ def _enter(s: State, left: Phase) -> Iterator[Action]:
 def _start(s: State) -> Iterator[Action]:
     if s.launches:
         swaps = [f"{new} in place of {old}" for old, new in zip(s.layout, s.command.nodes, strict=True) if old != new]
-        yield Note("job.restarting", f"restarting the step {'with ' + some(swaps) if swaps else 'on the same nodes'}.")
+        where = f"with {some(swaps)}" if swaps else "on the same nodes"
+        yield Note("job.restarting", f"restarting the job step {where}.")
     if lost := tuple(node for node in s.dead_nodes if node not in s.command.nodes):
         yield Replaced(lost, s.running_launch, s.now - (s.silent_since or s.now))
     s.layout, s.launches, s.said = s.command.nodes, s.launches + 1, _silent_nodes(s)
@@ -408,7 +409,7 @@ def _keep_up(s: State) -> Iterator[Action]:
     """What changes within a phase."""
     if s.phase is Phase.AWAITING_REPAIR and _WAIT not in s.said:
         s.said |= {_WAIT}
-        yield Note(_WAIT, f"no spare node is left, so the step waits for the repair of {some(s.unfit)}.")
+        yield Note(_WAIT, f"no spare node is left, so the job step waits for the repair of {some(s.unfit)}.")
     if s.phase in (Phase.RUNNING, Phase.CALLED_OFF):
         is_flushing = not s.has_obeyed(s.spares) or any(e.has_daemon and e.node.is_flushing for e in s.heard(s.spares))
         awaits_flush, has_spare = s.command.awaits_flush and is_flushing, any(map(s.is_fit, s.useful_spares))

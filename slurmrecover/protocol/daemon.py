@@ -243,6 +243,7 @@ class Hold(Struct):
 class KeeperAddress(Struct):
     name: str  # relative to the folder of the daemon's socket, which a container may mount anywhere
     poison_margin: float
+    no_restart: str = ""  # why this daemon would restart no job after a fault
 
 
 class Notice(Struct, frozen=True):

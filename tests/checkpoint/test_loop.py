@@ -52,7 +52,7 @@ def test_a_second_loop_goes_back_only_when_told_to(tmp_path, capfd):
             next(ckpt.steps(9))
         assert (ckpt.restore(), next(ckpt.steps(9))) == (3, 4)
 
-    assert "the loop exited during step 4, which is not saved" in capfd.readouterr().err
+    assert "the loop exited during step 4, which is not saved; step" in capfd.readouterr().err
 
 
 def test_a_step_that_is_saved_again_has_its_later_state(tmp_path, capfd):

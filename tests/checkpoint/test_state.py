@@ -419,7 +419,7 @@ def a_loop():
     ("value", "words"),
     [
         (np.array([None]), r"x is of the type ndarray \(object, not plain numbers\), which"),
-        (torch.utils.data.DataLoader([1]), "use torchdata's StatefulDataLoader"),
+        (torch.utils.data.DataLoader([1]), "wrap it in slurmrecover.ResumableLoader"),
         (a_loop(), "contains itself"),
         (nested(201), "x is nested more than 200 levels deep"),
         (nested(3000), "x is nested more than 200 levels deep"),

@@ -74,3 +74,12 @@ def test_what_has_no_batches_or_cannot_begin_again_is_refused():
         next(ResumableLoader([]))
     with pytest.raises(CheckpointError, match="can be iterated more than once"):
         ResumableLoader(iter([1]))
+
+
+@pytest.mark.parametrize("is_in_state", [True, False])
+def test_a_loader_that_is_left_out_of_the_state_is_pointed_out(tmp_path, capfd, is_in_state):
+    batches = ResumableLoader([1, 2, 3])
+    with Checkpointer(tmp_path, {"data": batches} if is_in_state else {}, snapshot_every=1) as ckpt:
+        assert [next(batches) for _ in ckpt.steps(4)] == [1, 2, 3, 1]
+
+    assert ("ResumableLoader is missing from the state" in capfd.readouterr().err) != is_in_state

@@ -55,7 +55,7 @@ def daemon(status: wire.Status, config: Config) -> Iterator[Finding]:
         elif source.code == "forgeable":
             yield Finding(check, "advice", f"It reads {source.detail}.", "Let the daemon read /dev/kmsg.")
         else:
-            yield Finding(check, "ok", f"The source {source.name} is watched: {source.detail}.")
+            yield Finding(check, "ok", f"Watching {source.name}: {source.detail}.")
 
 
 def log_access(config: Config) -> Iterator[Finding]:

@@ -187,7 +187,7 @@ def scheduler(site: Site, config: Config) -> Iterator[Finding]:
         found.append((text, "Remove it from SchedulerParameters, or lower sched_interval."))
     if (delay := number("batch_sched_delay", 3)) and not config.slurm.nudge:
         text = f"batch_sched_delay adds up to {delay} s to a restart."
-        found.append((text, "Set it to 0 in SchedulerParameters, or set slurm.nudge."))
+        found.append((text, "Set it to 0 in SchedulerParameters, or read about slurm.nudge in docs/admin.md."))
     if (pause := number("sched_min_interval", 2) / 1e6) >= 1:
         found.append((f"sched_min_interval adds up to {pause:g} s to a restart.", "Lower it in SchedulerParameters."))
     if wait := site.number("CompleteWait", 0):

@@ -42,6 +42,7 @@ class KeeperClient:
     def __init__(self, folder: Folder) -> None:
         self.poison_margin = 0.0
         self.fallback_reason = ""  # why the node's keeper is not used
+        self.no_restart = ""  # why the node's daemon would not restart the job
         self.writing: dict[int, int] = {}  # the step, by slot
         self.settling = False  # an earlier run's slots still take up the job's memory
         self.withheld = False  # the keeper has refused a step as poisoned
@@ -89,6 +90,7 @@ class KeeperClient:
         if self._job is None:
             raise SlurmRecoverError("this is not a Slurm job")
         address = client.ask(wire.AskKeeper(self._job), wire.KeeperAddress, seconds)
+        self.no_restart = address.no_restart
         return connect(str(wire.socket_path().parent / address.name), self._folder), address.poison_margin
 
     @property

@@ -234,7 +234,7 @@ class FlatState:
     def _pickle(self, value: Any, path: str) -> object:
         if any(kind.__name__ == "DataLoader" for kind in type(value).__mro__):
             raise CheckpointError(
-                f"{path} is a DataLoader, which cannot save its position; use torchdata's StatefulDataLoader."
+                f"{path} is a DataLoader, which cannot save its position; wrap it in slurmrecover.ResumableLoader."
             )
         detail = ""
         if arrays.is_tensor(value) or isinstance(value, np.ndarray):

@@ -2,6 +2,7 @@
 
 import random
 import sys
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from slurmrecover.checkpoint.state import deepspeed
 from slurmrecover.checkpoint.state.arrays import is_device_array, is_tensor, loaded_torch
 
 KINDS = ("module", "optimizer", "generator", "object")
+never_saved: weakref.WeakSet[Any] = weakref.WeakSet()  # loaders that are in use, and have no purpose but to be saved
 
 
 class Stateful(NamedTuple):

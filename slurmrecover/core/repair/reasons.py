@@ -36,6 +36,10 @@ def may_lift(incident: Incident, node: NodeRecord) -> bool:
     return node.ours or is_drain_of(incident, node)
 
 
+def awaits_reboot(reason: str) -> bool:
+    return reason.endswith(("reboot the node", "a reboot of the node"))
+
+
 def promises_return(reason: str) -> bool:
     """Slurm adds its own words at a reboot, after a colon."""
     plan = reason.rpartition("; ")[2].partition(" : ")[0]

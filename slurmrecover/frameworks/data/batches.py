@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 from slurmrecover.checkpoint.state.arrays import loaded_torch
+from slurmrecover.checkpoint.state.stateful import never_saved
 from slurmrecover.errors import CheckpointError
 from slurmrecover.frameworks.data.loader import TrackedLoader, set_epoch
 from slurmrecover.system.text import warn
@@ -24,6 +25,7 @@ class ResumableLoader:
         self.epoch = 0
         self._tracked = TrackedLoader(loader, _warn_on_rank_0)
         self._batches: Iterator[Any] | None = None
+        self._was_saved = False
 
     def __iter__(self) -> "ResumableLoader":
         return self
@@ -37,6 +39,8 @@ class ResumableLoader:
         raise CheckpointError("The loader has no batches; check its data set, and drop_last.")
 
     def _begin_pass(self) -> Iterator[Any]:
+        if not self._was_saved:
+            never_saved.add(self)
         loader = self._tracked.loader
         sampler = getattr(loader, "batch_sampler", None)
         parts = (getattr(loader, "sampler", None), sampler, getattr(sampler, "sampler", None))
@@ -45,6 +49,8 @@ class ResumableLoader:
         return self._batches
 
     def state_dict(self) -> dict[str, Any]:
+        self._was_saved = True
+        never_saved.discard(self)
         return {"epoch": self.epoch, "position": self._tracked.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

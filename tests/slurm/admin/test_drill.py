@@ -65,6 +65,17 @@ def test_an_owners_drill_gains_nothing_and_does_not_count_as_a_restart_without_p
 
 
 @pytest.mark.extended
+def test_an_owner_is_told_that_an_observing_daemon_restarts_nothing(make_cluster):
+    cluster = make_cluster(nodes=2, mode="observe")
+    job = cluster.submit_python("ailing.py", "1", nodes=1, options=["--nodelist=n2"])
+    cluster.wait_for_output(job, "will not be restarted after a fault, because the mode is observe")
+
+    result, checks = drill(cluster, job)
+
+    assert checks["requeue"] and "a real fault would not restart the job" in result["checks"][-1]["detail"]
+
+
+@pytest.mark.extended
 @pytest.mark.needs_root
 def test_a_user_drills_only_their_own_job_and_never_the_node():
     with tempfile.TemporaryDirectory() as folder:

@@ -202,6 +202,31 @@ def test_a_fault_during_maintenance_neither_ends_it_nor_is_released_with_it(make
 
 
 @pytest.mark.slow
+def test_a_node_that_needs_only_a_reboot_is_listed_with_that_advice(make_cluster):
+    cluster = make_cluster(nodes=2)
+    cluster.break_gpu("off-the-bus")
+
+    wait_for(lambda: "scontrol reboot" in out(cluster).get("n1", {}).get("next", ""))
+    cluster.output("scontrol", "reboot", "n1")
+
+    cluster.wait_for_event("node.resumed")
+
+
+@pytest.mark.slow
+def test_a_reboot_that_maintenance_has_put_off_follows_its_release(make_cluster):
+    cluster = make_cluster(nodes=2, actions={"reboot": True})
+    succeeds(cluster, "evacuate", "n1", "--reason", "fans")
+    cluster.break_gpu("off-the-bus")
+    cluster.wait_for_event("alert.stays-out")
+    assert (cluster.drain_reason(), cluster.reboots("n1")) == ("evacuated: fans", 0)
+
+    said = head(cluster, "release", "n1").stderr
+
+    wait_for(lambda: not cluster.drain_reason(), 90)
+    assert cluster.reboots("n1") == 1, said
+
+
+@pytest.mark.slow
 def test_a_heterogeneous_job_has_a_keeper_for_each_part_and_is_not_moved_by_one_of_them(make_cluster):
     cluster = make_cluster(nodes=3)
     parts = [

@@ -38,7 +38,7 @@ def launch(cluster, job, number):
 
 
 def wait_for_standbys(cluster, job):
-    wait_for(lambda: "ready on n[1-3]." in cluster.read(f"{job}.out").rpartition("restarting the step")[2], 120)
+    wait_for(lambda: "ready on n[1-3]." in cluster.read(f"{job}.out").rpartition("restarting the job step")[2], 120)
 
 
 def weights(cluster, job):
@@ -111,7 +111,7 @@ def test_warm_ranks_outlive_the_node_that_they_have_left(make_cluster):
     cluster.break_gpu("contained-only")
     assert launch(cluster, job, 1) == (("warm", "warm"), ("n1", "n3"))
     cluster.wait_for_output(job, r"node n2, a spare, does not answer")
-    cluster.wait_for_output(job, r"(?s)restarting the step.*a standby is ready")
+    cluster.wait_for_output(job, r"(?s)restarting the job step.*a standby is ready")
     cluster.power_off("n2")
     launched = len(cluster.read(f"{job}.out"))
     time.sleep(5)  # in which srun would end them
@@ -119,4 +119,4 @@ def test_warm_ranks_outlive_the_node_that_they_have_left(make_cluster):
 
     (cluster.folder / "hurry").touch()
     cluster.wait_for_output(job, r"(?s)weights.*weights")
-    assert cluster.read(f"{job}.out").count("restarting the step") == 1
+    assert cluster.read(f"{job}.out").count("restarting the job step") == 1
