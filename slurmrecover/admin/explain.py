@@ -186,8 +186,6 @@ def timed_until(hit: Interruption) -> str:
         return "until its first step"
     if hit.launch and hit.is_restart:
         return "until its tasks were started"
-    if "schedule" in hit.phases:
-        return "until Slurm started it again"
     return "until it was back in the queue" if hit.is_restart and hit.outcome else "up to the recovery's last phase"
 
 

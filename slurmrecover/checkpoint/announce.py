@@ -45,6 +45,7 @@ class Announcer:
     def start(self, keeper: KeeperClient, start: str, why_no_copies: str | None) -> None:
         """The job's first line. The protection is that of the weakest rank. None is for a job without peers."""
         ranks, protection, reason = self._ranks, _FULL_PROTECTION, keeper.fallback_reason
+        never_saved.clear()  # of an earlier loop's
         [alone] = ranks.total([bool(reason)])
         if alone:
             where = f" for rank {ranks.rank} on {socket.gethostname()}" if alone < ranks.size else ""
@@ -76,8 +77,6 @@ class Announcer:
             self._report_loss(guard.losses, self._ranks.identity.read_claim(vote.loss_claim)[1])
 
     def note_verdict(self, guard: NanGuard, step: int, has_diverged: bool, has_risen: bool) -> None:
-        if never_saved:
-            self.warn_once("a ResumableLoader is missing from the state, so a restart repeats batches; add it there")
         if has_diverged == self._has_diverged:
             if has_risen and not has_diverged and not self._has_told_of_rise:
                 self._has_told_of_rise = True

@@ -19,7 +19,7 @@ from slurmrecover.checkpoint.settings import Settings
 from slurmrecover.checkpoint.state.fingerprint import Fingerprint
 from slurmrecover.checkpoint.state.flatten import FlatState
 from slurmrecover.checkpoint.state.jax_resume import IgnoredRestore
-from slurmrecover.checkpoint.state.stateful import Detached
+from slurmrecover.checkpoint.state.stateful import Detached, never_saved
 from slurmrecover.storage.notes import Notes
 
 
@@ -77,6 +77,8 @@ class JobContext:
             self.ignored_restore.check()
             self.ignored_restore = None
         flat = FlatState(self.state, self.fingerprint, self.settings.allow_pickle)
+        if never_saved:
+            self.announcer.warn_once("a ResumableLoader is missing from the state, so a restart repeats its batches")
         if self._extent != (extent := (len(self.state), len(flat.named))):
             self._extent = extent
             if not self.may_grow and (added := self.fingerprint.first_addition(self.state)):

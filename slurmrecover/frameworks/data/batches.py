@@ -31,6 +31,8 @@ class ResumableLoader:
         return self
 
     def __next__(self) -> Any:
+        if not self._was_saved:
+            never_saved.add(self)
         for batch in self._batches or self._begin_pass():
             return batch
         self.epoch += 1
@@ -39,8 +41,6 @@ class ResumableLoader:
         raise CheckpointError("The loader has no batches; check its data set, and drop_last.")
 
     def _begin_pass(self) -> Iterator[Any]:
-        if not self._was_saved:
-            never_saved.add(self)
         loader = self._tracked.loader
         sampler = getattr(loader, "batch_sampler", None)
         parts = (getattr(loader, "sampler", None), sampler, getattr(sampler, "sampler", None))
