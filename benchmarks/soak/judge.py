@@ -20,7 +20,7 @@ HARMLESS = ("log-flood", "host-memory-corrected", "nvlink-nonfatal", "firmware-d
 STRANDED_SECONDS = 120.0
 MAX_REDONE = 3 * SNAPSHOT_EVERY + 12  # the steps of a poisoned GPU, which goes on for 3 s, are among them
 SIGNS = {  # in the jobs' output, of what a run has exercised
-    "restarts in place": "restarting the step",
+    "restarts in place": "restarting the job step",
     "standbys ready": "standby is ready",
     "restores from a peer": "a peer's",
     "retries": r"retry \d+ of",

@@ -12,6 +12,7 @@ from jobs import SNAPSHOT_EVERY, next_value
 import slurmrecover
 
 STEP_SECONDS, SECONDS_TO_LEAVE, NCCL_TIMEOUT = 0.25, 60, 600
+STARTING_STEPS = 3  # in which a hang cannot be told from a compilation, and has a timeout of 30 minutes
 how, job, steps, began = sys.argv[1], sys.argv[2], int(sys.argv[3]), time.time()
 rank = int(os.environ.get("RANK", os.environ["SLURM_PROCID"]))
 name = f"{job}.{os.environ.get('SLURM_ARRAY_TASK_ID', 0)}"
@@ -59,12 +60,12 @@ def is_told_to(what):
 def with_a_checkpointer(**how_to_work):
     options = {"snapshot_every": SNAPSHOT_EVERY, "on_hang": "restart", "stragglers": False}
     with slurmrecover.Checkpointer(f"ckpt/{name}", state, **options) as ckpt:
-        for step in ckpt.steps(steps):
+        for done, step in enumerate(ckpt.steps(steps)):
             work(step, **how_to_work)
             state["value"] += has_been("poisoned")
             if is_told_to("crash"):
                 raise RuntimeError("NCCL error: remote process exited or there was a network error")
-            if is_told_to("hang"):
+            if done >= STARTING_STEPS and is_told_to("hang"):
                 time.sleep(NCCL_TIMEOUT)
     if has_been("poisoned"):  # its next CUDA call would fail
         time.sleep(NCCL_TIMEOUT)
