@@ -9,6 +9,7 @@ import pytest
 from cluster import JOBS, wait_for
 
 from slurmrecover.sandbox.plan import INSIDE
+from slurmrecover.slurm.errors import PAUSE_SECONDS
 
 
 def head(cluster, *words):
@@ -163,6 +164,7 @@ def test_a_repaired_node_is_not_said_to_be_in_service_while_it_is_reserved_for_m
     cluster.wait_for_event("alert.stays-out")
     succeeds(cluster, "evacuate", "n1", "--reason", "fans")
 
+    time.sleep(PAUSE_SECONDS)  # for which the daemon trusts its last list of reservations
     (cluster.folder / "bad").unlink()
     cluster.run(*check)
 

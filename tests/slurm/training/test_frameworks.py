@@ -117,7 +117,8 @@ def test_a_kill_in_mid_write_leaves_the_last_complete_checkpoint_to_resume_from(
     lose_node(cluster, job, "n2")
 
     shard.close()
-    assert first_step(cluster, job, 1) == 5
+    assert first_step(cluster, job, 1) == 9  # n1 has flushed step 8, with its copy of rank 1's snapshot
+    assert "step 9 is skipped: rank 1 did not finish writing it" in cluster.read(f"{job}.out")
 
 
 @pytest.mark.slow

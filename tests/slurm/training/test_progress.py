@@ -92,7 +92,7 @@ def test_a_node_that_falls_silent_is_found_and_replaced_and_a_suspension_is_no_h
 
     cluster.freeze("n2")
 
-    cluster.wait_for_output(job, "HANG: .* rank 1 did not respond")
+    cluster.wait_for_output(job, "node n2, with task 1, does not answer")
     assert nodes_of_start(cluster, job, 1) == ["n1", "n3"]
     assert "DRAIN" not in cluster.controller_log() and cluster.field(job, "RestartCnt") == "0"
 
