@@ -29,6 +29,7 @@ class Outcome(Enum):
     BLOCKED = "blocked"  # something is in the way that is not ours to end
     GONE = "gone"  # the job, or its launcher, has ended
     UNCLEAR = "unclear"  # the job is ending, and Slurm does not yet show why
+    FORGOTTEN = "forgotten"  # a controller has crashed before it had saved the requeue
     STUCK = "stuck"  # its processes do not end
     SPARE = "spare"  # it can start on other nodes
     OWN_NODES = "own-nodes"  # it can start on those that it had

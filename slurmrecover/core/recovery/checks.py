@@ -34,6 +34,11 @@ def has_moved_on(recovery: Recovery, job: JobRecord) -> bool:
     return job.restarts > recovery.record.restarts + 1
 
 
+def is_forgotten(recovery: Recovery, job: JobRecord | None) -> bool:
+    """After its requeue. Slurm would show the dead run as RUNNING until its batch host next registers."""
+    return job is not None and job.restarts <= recovery.record.restarts
+
+
 class Follower:
     """Watches another node's recovery of the same run, for a stage at which it has stalled."""
 
@@ -81,6 +86,8 @@ def may_expedite(recovery: Recovery) -> bool:
 
 
 def flushed(state: NodeState, recovery: Recovery, job: JobRecord | None, now: float) -> Outcome | None:
+    if is_forgotten(recovery, job):
+        return Outcome.FORGOTTEN
     if job and (job.running or has_moved_on(recovery, job)):
         return Outcome.ALREADY
     if job is None or not job.completing:
@@ -108,6 +115,8 @@ def may_start_at(recovery: Recovery) -> float:
 
 
 def started(recovery: Recovery, job: JobRecord | None) -> Outcome | None:
+    if is_forgotten(recovery, job):
+        return Outcome.FORGOTTEN
     if job is None or has_moved_on(recovery, job):
         return Outcome.ALREADY if job else Outcome.GONE
     if job.completing and job.node_count == 1 and recovery.is_expedited:  # in our own epilog

@@ -24,6 +24,7 @@ from slurmrecover.core.repair import machine as repair
 
 # While a recovery is in one of these, the job's epilog waits: a job that has left its nodes is lost.
 UNDECIDED = (Phase.CONSULTING, Phase.RELAUNCHING, Phase.FENCING, Phase.NOTIFYING, Phase.GRACE, Phase.REQUEUEING)
+_UP_TO_REQUEUE = list(Phase)[: list(Phase).index(Phase.SETTLING)]
 _LEFT_ALONE = (Outcome.OVER_BUDGET, Outcome.BLOCKED)  # instead of a fence
 _RERUNS = (Reason.FAILED, Reason.TIME_LIMIT)
 _MAILED = ("job.released", "job.relaunched", "job.held")
@@ -207,6 +208,8 @@ def advance(state: NodeState, recovery: Recovery, result: Result, now: float) ->
             recovery.save = replace(save, grace=0.0, is_optional=False, signal=None)
         case Phase.REQUEUEING, Outcome.UNCLEAR:
             recovery.dependents = result.dependents
+        case _, Outcome.FORGOTTEN:  # the later phases' timers start again
+            recovery.entered = {phase: at for phase, at in recovery.entered.items() if phase in _UP_TO_REQUEUE}
         case Phase.FENCING, outcome:
             recovery.fenced = outcome is Outcome.DONE
         case Phase.FOLLOWING, Outcome.TIMEOUT if not save.is_optional:

@@ -178,6 +178,10 @@ TABLE: Table[Phase] = Table(
             "Job {job} waits until Slurm marks its dead node DOWN: {detail}."),
     ]),
     (Phase.AWAITING_DOWN, [Row(Outcome, Phase.FLUSHING)]),
+    ((Phase.FLUSHING, Phase.HOLDING_JOB, Phase.RELEASING, Phase.STARTING), [
+        Row(Outcome.FORGOTTEN, Phase.REQUEUEING, "job.requeue-forgotten",
+            "Slurm's controller has restarted and forgotten job {job}'s requeue, so it is repeated."),
+    ]),
     (Phase.EXPEDITING, [
         Row(Outcome.SPARE, Phase.KEEPING_OUTPUT, "job.expedited",
             "A spare node is free, and job {job}'s requeue is expedited."),

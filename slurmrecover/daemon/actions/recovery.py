@@ -196,8 +196,11 @@ class RecoveryActions:
                 await asyncio.wait_for(self._kill_steps(job), _KILLING_SECONDS)
         else:
             await self._kill_steps(job)
-        await self._slurm.requeue(job, only_if_running=True)
-        result = await self._requeue_now(recovery, await self._slurm.state_of(job))
+        for _ in range(2):  # a controller that crashes before the look forgets it
+            await self._slurm.requeue(job, only_if_running=True)
+            if checks.outcome_of(recovery, later := await self._slurm.state_of(job)) is not JobOutcome.RUNNING:
+                break
+        result = await self._requeue_now(recovery, later)
         return Result(Outcome.DONE) if result.outcome is Outcome.ALREADY else result
 
     async def _kill_steps(self, job: JobRecord) -> None:
@@ -306,6 +309,8 @@ class RecoveryActions:
 
     async def holding_job(self, action: RecoveryAction) -> Result:
         job = await self._look(action.recovery)
+        if checks.is_forgotten(action.recovery, job):
+            return Result(Outcome.FORGOTTEN)
         if job is None or not job.queued:
             return Result(Outcome.FAILED, "it is running again.") if job and job.running else Result(Outcome.GONE)
         if (excluded := checks.exclusions(action.recovery)) != list(action.recovery.allocation.excluded):
@@ -356,6 +361,8 @@ class RecoveryActions:
         async with self._slurm.nudge(recovery.record.partition) if nudges else contextlib.nullcontext():
             await asyncio.sleep(checks.may_start_at(recovery) - now())
             job = await self._look(recovery)
+            if checks.is_forgotten(recovery, job):
+                return Result(Outcome.FORGOTTEN)
             if job and checks.has_moved_on(recovery, job):
                 return Result(Outcome.ALREADY)
             if job is None or not (job.queued or job.running or (recovery.is_expedited and job.completing)):

@@ -284,6 +284,29 @@ def test_a_resume_that_the_controller_forgets_is_repeated(make_cluster, then):
     assert not cluster.events_of("node.resume-failed")
 
 
+@pytest.mark.parametrize("after", ["requeue", "make-eligible"])
+def test_a_requeue_that_the_controller_forgets_is_repeated(make_cluster, after):
+    cluster = make_cluster(nodes=2)
+    job, daemons = cluster.start(), Interceptor(cluster)
+    cluster.stop_controller()
+    saved = {path: path.read_bytes() for path in (cluster.folder / f"state/{each}_state" for each in ("job", "resv"))}
+    cluster.start_controller()
+    daemons.stall("after", after)
+    cluster.break_gpu("contained-ecc", linger=1000)
+
+    with daemons.stalled():
+        cluster.stop_controller(kills=True)
+        for path, content in saved.items():
+            path.write_bytes(content)
+        cluster.start_controller()
+
+    cluster.wait_for_run(job, 1)
+    cluster.wait_until_settled()
+    assert (daemons.count("requeue"), cluster.resets()) == (2, [1, 0, 0, 0])
+    assert (cluster.field(job, "State"), cluster.field(job, "RestartCnt")) == ("RUNNING", "1")
+    cluster.assert_nothing_left_behind()
+
+
 def test_a_drain_that_the_controller_forgets_is_repeated(make_cluster):
     cluster = make_cluster(nodes=1)
     cluster.stop_controller()
