@@ -16,7 +16,7 @@ from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.protocol import client
 from slurmrecover.protocol import daemon as wire
 
-QUEUED_JOBS, BOOT_SECONDS = 7, 5.0
+QUEUED_JOBS, BOOT_SECONDS, SECONDS_TO_VERIFY = 7, 5.0, 30.0
 # Slurm's reason for a drain, and what slurmd logs of it. --slurm-alone shows that each needs no daemon.
 SLURMS_OWN = {
     "Duplicate jobid": r"Job(Id=| ){job} .*already running",  # after a killed controller has started it twice
@@ -33,6 +33,7 @@ class Site:
         self.worn = defaultdict(set)  # by node, the GPUs that a person may have to replace
         self._chance, self._due, self._asked_at = random.Random(f"jobs {seed}"), [], 0.0
         self._kinds = []  # that are still to come in this round
+        self._rebooted_at = {}  # by its daemon
         self._in_hand = set()  # nodes that the admin or the technician is at work on
 
     def later(self, seconds, work):
@@ -56,6 +57,7 @@ class Site:
         for node in self.cluster.nodes.values():
             if node.has_shut_down and node.name not in self.away:
                 self.counts["reboots by the daemon"] += 1
+                self._rebooted_at[node.name] = time.time()
                 self.power_cycle(node, BOOT_SECONDS)
         if self.is_without_controller:
             return True
@@ -134,8 +136,14 @@ class Site:
         """He replaces the worn GPUs, which needs the power off, and then says so by `release`."""
         if not (incidents := self._incidents(node)) or not all(each.phase == "kept-out" for each in incidents):
             return
+        rebooted_at = self._rebooted_at.pop(node.name, 0)
+        early = {
+            each.name for each in self.blows if each.on == node.name and 0 < each.at - rebooted_at < SECONDS_TO_VERIFY
+        }
         for each in incidents:
-            if "the reboot failed" in each.verdict or not any(
+            if "wedged-driver" in early and "did not answer" in each.verdict:  # no different from a reboot that failed
+                self.counts["drivers that hung right after a reboot"] += 1
+            elif "the reboot failed" in each.verdict or not any(
                 f"GPU {gpu} (" in each.summary for gpu in self.worn[node.name]
             ):
                 self.findings.append(f"{node.name} was left to a person without need: {each.summary}; {each.verdict}")
