@@ -15,7 +15,7 @@ from slurmrecover.core.model.actions import Action, Answered, Note, Outcome, Res
 from slurmrecover.core.model.events import Event, FaultSeen, Finished, PauseSet, Reconfigured
 from slurmrecover.core.recovery.machine import UNDECIDED
 from slurmrecover.core.step import step
-from slurmrecover.daemon.actions.dead_nodes import end_step_daemons, probe_nodes
+from slurmrecover.daemon.actions.dead_nodes import end_step_daemons, probe_nodes, requeue_lost_run
 from slurmrecover.daemon.actions.dead_ranks import watch_ranks
 from slurmrecover.daemon.actions.drains import Drains
 from slurmrecover.daemon.actions.evacuation import await_save
@@ -167,6 +167,8 @@ class Executor:
                 return f"ranks of job {record.id}", "watching-ranks", partial(watch_ranks, self.context, work)
             case act.ProbeNodes(job):
                 return f"nodes of job {job}", "probing", partial(probe_nodes, self.context, self.local_jobs, work)
+            case act.RequeueLostRun(job):
+                return f"lost run of job {job}", "requeueing", partial(requeue_lost_run, self.context, work)
             case act.EndStepDaemons(job):
                 return f"steps of job {job}", "ending-step-daemons", partial(end_step_daemons, self.context, job)
             case act.OfflinePages(pages, again):

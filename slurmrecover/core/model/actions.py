@@ -184,6 +184,14 @@ class OnJobRestart(Struct, frozen=True):
     job: int
 
 
+class RequeueLostRun(Struct, frozen=True):
+    """Its batch script has died with this node's last boot, which Slurm may not have noticed."""
+
+    job: int
+    attempt: int
+    uid: int
+
+
 class OnJobEnd(Struct, frozen=True):
     """A restarted run ends here: if the job is queued again, lift the exclusion that could not be while it ran."""
 
@@ -209,7 +217,7 @@ class Note(Struct, frozen=True):
 
 # Their results go back into the core.
 _OfIncident = RepairAction | Survey | Recheck | AwaitRelease
-_OfDeadNodes = ProbeNodes | EndStepDaemons
+_OfDeadNodes = ProbeNodes | EndStepDaemons | RequeueLostRun
 _OfRerun = AwaitTimeLimit | ReviewEnd | RecordFailure
 _OfRecovery = RecoveryAction | RecordFirstStep | AwaitSave | MailOwner
 Answered = _OfIncident | _OfRerun | _OfRecovery | OfflinePages | SeekRoom | CheckAtProlog | WatchRanks | _OfDeadNodes

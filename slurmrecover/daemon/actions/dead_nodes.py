@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from slurmrecover.core.model.actions import LocalJob, Outcome, ProbeNodes, Result
+from slurmrecover.core.model.actions import LocalJob, Outcome, ProbeNodes, RequeueLostRun, Result
 from slurmrecover.core.model.job_history import lost_batch_hosts, some
 from slurmrecover.core.model.slurm import (
     DOWN_BY_SLURM,
     NOT_RESPONDING,
     JobOutcome,
+    JobRecord,
     Slurmd,
     dead_node_mark,
     fence_name,
@@ -30,6 +31,7 @@ _OTHER_CAUSE_SECONDS = 1.0  # in which a job is ended whose rank has died of a f
 _TIDYING_SECONDS = 1.0  # that a step daemon gets after its last process, for its own clean-up
 _STEP_DAEMON_SECONDS = 120.0
 _SECONDS_A_NODE = 0.002  # so that all of a job's nodes together ask at most 500 times a second
+_REGISTRATION_SECONDS = 15.0  # after the daemon's start, in which Slurm and the job's other nodes can act first
 _ANSWER_SECONDS = 4.0  # that a node gets to answer the controller's request to end the job
 
 
@@ -109,6 +111,23 @@ async def _returned_batch_host(context: Context, job: LocalJob) -> str:
         if is_back and (await context.slurm.slurmd_start(node) or 0.0) < lost_at:  # so it has not rebooted
             return node
     return ""
+
+
+async def requeue_lost_run(context: Context, lost: RequeueLostRun) -> Result:
+    """Slurm does so itself when slurmd registers, unless its controller has started in the last ten seconds."""
+    await asyncio.sleep(_REGISTRATION_SECONDS)
+    slurm = context.slurm
+
+    def is_unnoticed(job: JobRecord | None) -> bool:
+        return job is not None and job.running and job.restarts == lost.attempt and job.requeueable
+
+    if not (job := await slurm.job(lost.job)) or not is_unnoticed(job) or await slurm.batch_host(job) != context.node:
+        return Result(Outcome.GONE)
+    await context.gate.require("requeue", job.partition.split(","))
+    if fence_name(job.run) in await context.gate.reservations(0) or not is_unnoticed(await slurm.job(lost.job)):
+        return Result(Outcome.FOREIGN)
+    await slurm.requeue(job, only_if_running=True)
+    return Result(Outcome.DONE, job.whole)
 
 
 async def end_step_daemons(context: Context, job_id: int) -> Result:

@@ -86,6 +86,21 @@ def test_a_plain_job_goes_on_from_its_peers_copy_and_the_node_is_verified_and_re
 
 
 @pytest.mark.slow
+def test_a_job_is_requeued_if_a_new_controller_misses_the_reboot_of_its_batch_host(make_cluster):
+    cluster = make_cluster(nodes=2, slurm_release=NEWEST, slurm_conf=["ReturnToService=2"])
+    job = cluster.start()
+    cluster.power_off("n1")
+    cluster.stop_controller()
+    cluster.start_controller()
+
+    cluster.reboot("n1")
+
+    cluster.wait_for_event("job.lost-run-requeued")
+    cluster.wait_for_state(job, "PENDING")
+    assert cluster.field(job, "RestartCnt") == "1"
+
+
+@pytest.mark.slow
 def test_a_node_that_dies_in_a_long_first_step_is_found_and_the_step_alone_is_no_hang(cluster):
     (pause := cluster.folder / "pause").touch()
     job = cluster.submit_python("steady.py", "10000", "restart")
