@@ -131,7 +131,7 @@ def run_trainer(folder, seed, fails_at=None):
     settings = {"max_steps": 6, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "learning_rate": 0.01}
     rows = [{"input_ids": row, "labels": row} for row in torch.arange(96).view(24, 4)]
     trainer = transformers.Trainer(model, transformers.TrainingArguments(folder, **settings), train_dataset=rows)
-    trainer.add_callback(TransformersCallback(trainer, folder / "ckpt", snapshot_every=1, persist_every=2))
+    trainer.add_callback(TransformersCallback(trainer, folder / "ckpt", run=1, snapshot_every=1, persist_every=2))
     trainer.add_callback(Failing())
     trainer.train()
     return model
@@ -153,7 +153,7 @@ def run_lightning(folder, seed, fails_at=None):
 
     (module := Module()).net = peft.get_peft_model(base(seed), CONFIGS["lora"]())
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    callback = LightningCallback(folder / "ckpt", snapshot_every=1, persist_every=2)
+    callback = LightningCallback(folder / "ckpt", run=1, snapshot_every=1, persist_every=2)
     trainer = lightning.Trainer(max_steps=6, accelerator="cpu", callbacks=[callback], **quiet)
     trainer.fit(module, torch.utils.data.DataLoader(torch.arange(96).view(24, 4), batch_size=8))
     return module.net

@@ -12,10 +12,14 @@ from saving import on_ranks
 pytestmark = pytest.mark.slow
 
 
+class Crash(BaseException):
+    """Stands for the end of the process, after which a new model is no next trial."""
+
+
 class CrashingRun(Run):
     def tick(self, step):
         if step == self._crash_at:
-            raise ZeroDivisionError
+            raise Crash
         self.steps.append(step)
 
 
@@ -68,7 +72,7 @@ def with_crashes(name, folder, kind, crashes):
     job, firsts = globals()[name], []
     expected = job(CrashingRun(None, folder), kind)
     for step in (*crashes, None):
-        with contextlib.suppress(ZeroDivisionError):
+        with contextlib.suppress(Crash):
             found = job(run := CrashingRun(folder / "ckpt", folder, step), kind)
         firsts.append(run.steps[0])
     return found == expected, firsts
@@ -86,7 +90,7 @@ def test_a_crash_changes_nothing(tmp_path, name, kind):
 
 def go_on(name, folder, crash_at):
     join_job()
-    with contextlib.suppress(ZeroDivisionError):
+    with contextlib.suppress(Crash):
         globals()[name](run := CrashingRun(folder / "ckpt", folder, crash_at), "ddp" if name == "fit" else "random")
     return run.steps[0]
 
