@@ -63,6 +63,12 @@ class TaskFailed(Struct, frozen=True):
     status: int
 
 
+class WarmTasksLost(Struct, frozen=True):
+    """The standbys' job step, in which the launch's warm tasks run, has failed."""
+
+    launch: int
+
+
 class JobChecked(Struct, frozen=True):
     """What the step's output says of its failure, and the job's record if Slurm has answered."""
 
@@ -91,7 +97,7 @@ class Work(Struct, frozen=True):
     state: State
 
 
-Event = Reported | StepEnded | TaskFailed | JobChecked | signal.Signals | Answer
+Event = Reported | StepEnded | TaskFailed | WarmTasksLost | JobChecked | signal.Signals | Answer
 Action = Command | SignalStep | Replaced | Work | Note | Transition
 
 
@@ -233,6 +239,7 @@ TABLE: Table[Phase] = Table(
         _look(Phase.CHECKING_STEPS, _has_failed_at_once),
         _look(Phase.RESTARTING, lambda s: s.hit, "job.hit", "{s.hit.headline}: {s.hit.cause}."),
         _look(Phase.CHECKING_RUN, lambda s: s.dead_nodes, "job.nodes-dead", "the job step has lost {dead}."),
+        _look(Phase.CHECKING_RUN, lambda s: s.has_lost_warm_tasks and s.status != 0),
         _look(Phase.CHECKING_JOB, lambda s: s.may_retry),
         _look(Phase.EXITING),
     ]),
@@ -272,6 +279,8 @@ def step(state: State, event: Event, now: float) -> tuple[State, list[Action]]:
             s.status = s.bad_exit if s.bad_exit and status in _ENDED_BY_SLURM else status
         case TaskFailed(launch, status) if s.phase is Phase.RUNNING and launch == s.command.launch:
             s.bad_exit = status
+        case WarmTasksLost(launch) if launch == s.running_launch:
+            s.has_lost_warm_tasks = True
         case JobChecked(failure, record):
             previous = s.failure or (last_failure(record.admin_comment) if record else None)
             s.failure = judge(failure, previous, s.retries, record)
@@ -368,7 +377,7 @@ def _start(s: State) -> Iterator[Action]:
     s.layout, s.launches, s.said = s.command.nodes, s.launches + 1, _silent_nodes(s)
     yield Work(replace(s))  # with the last launch's hit, for the new tasks
     s.began, s.is_running, s.status, s.accepted, s.dead_nodes = s.now, True, None, NodeStatus(), ()
-    s.bad_exit, s.silent_since, s.running_launch = None, 0.0, s.command.launch
+    s.bad_exit, s.silent_since, s.running_launch, s.has_lost_warm_tasks = None, 0.0, s.command.launch, False
 
 
 def _command(s: State, **changes: Any) -> Command:

@@ -102,6 +102,8 @@ class Runner:
         self._steps: dict[Process, asyncio.Task[None]] = {}
         self._reports: list[asyncio.Task[bool]] = []
         self._told_to_end = asyncio.Event()
+        if standbys:
+            standbys.on_lost_tasks = lambda launch: self.post(machine.WarmTasksLost(launch))
 
     def post(self, event: machine.Event) -> None:
         self._events.append(event)

@@ -73,6 +73,7 @@ class Standbys:
         what to say of a restart before the imports are known.
         """
         self.plan = ImportPlan()
+        self.on_lost_tasks: Callable[[int], None] = lambda launch: None
         self._srun, self._why_unknown = srun, why_unknown
         self._copying: asyncio.Task[None] | None = None
         self._next, self._used = _Round(), _Round()
@@ -207,6 +208,8 @@ class Standbys:
             nodes = [node for node in nodes if due.step_of.get(node, step) is step]
         if due is self._used and due.has_tasks and last_words:
             say(f"the job step of the warm tasks has failed: {printable(last_words)}")
+            if "Node failure" in last_words:  # Slurm ends a step that had a part on a node which it takes away
+                self.on_lost_tasks(self._launch)
         for node in (gone := set(nodes) if last_words else heard):
             due.states[node] = {None: f"the standbys' job step has ended ({last_words or 'on SIGTERM'})"}
         if gone and due is self._next:

@@ -211,6 +211,16 @@ def test_the_tasks_that_outlast_a_failed_one_are_ended_with_its_status_unless_th
     assert patient.settle(seconds=100) is Phase.RUNNING
 
 
+@pytest.mark.parametrize(("launch", "phase"), [(1, Phase.RUNNING), (0, Phase.EXITING)])
+def test_warm_tasks_that_die_with_the_standbys_job_step_are_started_again(launch, phase):
+    launcher = running()
+    launcher.settle(machine.WarmTasksLost(launch))
+
+    reached = launcher.settle(machine.StepEnded(1, 137))
+
+    assert (launcher.settle(machine.Answer.YES) if reached is Phase.CHECKING_RUN else reached) is phase
+
+
 def test_the_tasks_that_outlast_one_that_died_of_a_fault_get_their_grace():
     launcher = running()
     launcher.settle(machine.TaskFailed(1, 134))
