@@ -35,7 +35,7 @@ class NoDaemon:
 
 class Step:
     def __init__(self, ended):
-        self._ended, self.bad_exit = ended, asyncio.Future()
+        self._ended, self.bad_exit, self.lost = ended, asyncio.Future(), asyncio.Future()
 
     async def wait(self):
         await self._ended.wait()

@@ -183,7 +183,8 @@ class Agents:
     def _take(self, line: bytes) -> None:
         node, _, piece = line.partition(b" ")
         if (link := self._links.get(node.decode(errors="replace"))) is None:
-            self._last_words = self._last_words or printable(line.decode(errors="replace"), 300)
+            words = printable(line.decode(errors="replace"), 300)
+            self._last_words = max(self._last_words, words, key=_weight)
             return
         link.unheard, link.has_joined = 0.0, True
         if piece.startswith(b"@") and piece[1:].isdigit():
@@ -227,3 +228,8 @@ class Agents:
 def _kill(process: asyncio.subprocess.Process) -> None:
     with contextlib.suppress(ProcessLookupError):
         process.kill()
+
+
+def _weight(words: str) -> tuple[bool, bool]:
+    """srun's remarks can come before the message that says why its step has failed."""
+    return bool(words), not words.startswith("srun: ") or words.startswith("srun: error: ")

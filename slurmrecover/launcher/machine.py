@@ -22,6 +22,7 @@ from slurmrecover.core.model.slurm import JobRecord
 from slurmrecover.core.model.table import Row, Table, Transition
 from slurmrecover.launcher.agent import UNCOUNTED_SECONDS
 from slurmrecover.launcher.state import AgentStatus, Command, Phase, State
+from slurmrecover.slurm.task_exits import is_lost_step
 
 FINAL_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 SILENT_SECONDS = 5.0
@@ -63,8 +64,8 @@ class TaskFailed(Struct, frozen=True):
     status: int
 
 
-class WarmTasksLost(Struct, frozen=True):
-    """The standbys' job step, in which the launch's warm tasks run, has failed."""
+class StepLost(Struct, frozen=True):
+    """Slurm has failed the launch's job step, or the standbys', in which its warm tasks run."""
 
     launch: int
 
@@ -97,7 +98,7 @@ class Work(Struct, frozen=True):
     state: State
 
 
-Event = Reported | StepEnded | TaskFailed | WarmTasksLost | JobChecked | signal.Signals | Answer
+Event = Reported | StepEnded | TaskFailed | StepLost | JobChecked | signal.Signals | Answer
 Action = Command | SignalStep | Replaced | Work | Note | Transition
 
 
@@ -178,6 +179,7 @@ TABLE: Table[Phase] = Table(
     ]),
     (Phase.CHECKING_ALLOCATION, [
         Row(Answer.NO, Phase.REQUEUEING, *_LOST_NODE),
+        Row(Answer, Phase.REQUEUEING, *_LOST_NODE, lambda s: is_lost_step((s.lost or "").encode())),
         Row(Answer, Phase.EXITING, "error.no-agents", _NO_AGENTS),
     ]),
     ((Phase.CHOOSING, Phase.AWAITING_REPAIR), [_look(Phase.REQUEUEING, lambda s: s.lost is not None)]),
@@ -239,7 +241,8 @@ TABLE: Table[Phase] = Table(
         _look(Phase.CHECKING_STEPS, _has_failed_at_once),
         _look(Phase.RESTARTING, lambda s: s.hit, "job.hit", "{s.hit.headline}: {s.hit.cause}."),
         _look(Phase.CHECKING_RUN, lambda s: s.dead_nodes, "job.nodes-dead", "the job step has lost {dead}."),
-        _look(Phase.CHECKING_RUN, lambda s: s.has_lost_warm_tasks and s.status != 0),
+        _look(Phase.CHECKING_RUN, lambda s: s.is_step_lost and s.status != 0,
+              "job.step-lost", "Slurm has aborted the job step, through no fault of the program."),
         _look(Phase.CHECKING_JOB, lambda s: s.may_retry),
         _look(Phase.EXITING),
     ]),
@@ -279,8 +282,8 @@ def step(state: State, event: Event, now: float) -> tuple[State, list[Action]]:
             s.status = s.bad_exit if s.bad_exit and status in _ENDED_BY_SLURM else status
         case TaskFailed(launch, status) if s.phase is Phase.RUNNING and launch == s.command.launch:
             s.bad_exit = status
-        case WarmTasksLost(launch) if launch == s.running_launch:
-            s.has_lost_warm_tasks = True
+        case StepLost(launch) if launch == s.running_launch:
+            s.is_step_lost = True
         case JobChecked(failure, record):
             previous = s.failure or (last_failure(record.admin_comment) if record else None)
             s.failure = judge(failure, previous, s.retries, record)
@@ -377,7 +380,7 @@ def _start(s: State) -> Iterator[Action]:
     s.layout, s.launches, s.said = s.command.nodes, s.launches + 1, _silent_nodes(s)
     yield Work(replace(s))  # with the last launch's hit, for the new tasks
     s.began, s.is_running, s.status, s.accepted, s.dead_nodes = s.now, True, None, NodeStatus(), ()
-    s.bad_exit, s.silent_since, s.running_launch, s.has_lost_warm_tasks = None, 0.0, s.command.launch, False
+    s.bad_exit, s.silent_since, s.running_launch, s.is_step_lost = None, 0.0, s.command.launch, False
 
 
 def _command(s: State, **changes: Any) -> Command:

@@ -38,6 +38,7 @@ class Process(Protocol):
     """A step that has been started."""
 
     bad_exit: asyncio.Future[int]  # the status of its first task to fail
+    lost: asyncio.Future[None]  # Slurm could not start it, or has ended it for a dead node
 
     async def wait(self) -> int: ...
 
@@ -102,8 +103,6 @@ class Runner:
         self._steps: dict[Process, asyncio.Task[None]] = {}
         self._reports: list[asyncio.Task[bool]] = []
         self._told_to_end = asyncio.Event()
-        if standbys:
-            standbys.on_lost_tasks = lambda launch: self.post(machine.WarmTasksLost(launch))
 
     def post(self, event: machine.Event) -> None:
         self._events.append(event)
@@ -191,6 +190,7 @@ class Runner:
         return None
 
     async def _await_end(self, process: Process, launch: int) -> None:
+        process.lost.add_done_callback(lambda _: self.post(machine.StepLost(launch)))
         process.bad_exit.add_done_callback(lambda first: self.post(machine.TaskFailed(launch, first.result())))
         status = await process.wait()
         self.post(machine.StepEnded(launch, status if status >= 0 else 128 - status))

@@ -169,9 +169,12 @@ class SrunStarter:
         }
         self._host_file.write_text(step.host_file(state.layout))
         command = step.command(variables, state.launches > 1, bool(self.standbys))
-        return await StepProcess.start(
+        process = await StepProcess.start(
             command, self._environment | (self.standbys.take(state) if self.standbys else {})
         )
+        if self.standbys:
+            self.standbys.on_lost_tasks = process.mark_lost
+        return process
 
     def _beside(self, nodes: Sequence[str], tasks: int) -> list[str]:
         """The front of a command that runs so many tasks on each of these nodes, beside the launch."""

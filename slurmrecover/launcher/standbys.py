@@ -23,6 +23,7 @@ from slurmrecover.launcher.state import Phase, State
 from slurmrecover.protocol import client
 from slurmrecover.protocol import daemon as wire
 from slurmrecover.slurm.hostlist import compress
+from slurmrecover.slurm.task_exits import is_lost_step
 from slurmrecover.standby import bundle, process
 from slurmrecover.system import event_loop, json_codec, subprocesses
 from slurmrecover.system.text import printable, say
@@ -73,7 +74,7 @@ class Standbys:
         what to say of a restart before the imports are known.
         """
         self.plan = ImportPlan()
-        self.on_lost_tasks: Callable[[int], None] = lambda launch: None
+        self.on_lost_tasks: Callable[[], None] = lambda: None  # the launch's warm ones
         self._srun, self._why_unknown = srun, why_unknown
         self._copying: asyncio.Task[None] | None = None
         self._next, self._used = _Round(), _Round()
@@ -208,8 +209,6 @@ class Standbys:
             nodes = [node for node in nodes if due.step_of.get(node, step) is step]
         if due is self._used and due.has_tasks and last_words:
             say(f"the job step of the warm tasks has failed: {printable(last_words)}")
-            if "Node failure" in last_words:  # Slurm ends a step that had a part on a node which it takes away
-                self.on_lost_tasks(self._launch)
         for node in (gone := set(nodes) if last_words else heard):
             due.states[node] = {None: f"the standbys' job step has ended ({last_words or 'on SIGTERM'})"}
         if gone and due is self._next:
@@ -222,7 +221,7 @@ class Standbys:
         assert step.stdout
         if due is self._next:
             self._send_plan([step])
-        last_words = ""
+        last_words, is_lost = "", False
         async for line in step.stdout:
             try:
                 self._hear(due, news := json.loads(line[max(0, line.find(b'{"node"')) :]))
@@ -231,6 +230,9 @@ class Standbys:
                 due.unheard.pop(cast("asyncio.Task[None]", asyncio.current_task()), None)
             except (ValueError, LookupError, TypeError):
                 last_words = last_words or line.decode(errors="replace").strip()
+                is_lost |= is_lost_step(line)
+        if is_lost and due is self._used and due.has_tasks:
+            self.on_lost_tasks()
         return (last_words or "it was killed") if await step.wait() else ""
 
     def _hear(self, due: _Round, news: dict[str, Any]) -> None:

@@ -111,7 +111,7 @@ class State(Struct):
     asks_at: float = 0.0
     is_running: bool = False
     status: int | None = None
-    has_lost_warm_tasks: bool = False  # which is not the program's failure
+    is_step_lost: bool = False  # by Slurm, which is not the program's failure
     bad_exit: int | None = None  # the status of the first task to fail
     accepted: NodeStatus = field(default_factory=NodeStatus)  # the offer that it acts on, even if that daemon dies
     dead_nodes: tuple[str, ...] = ()

@@ -100,7 +100,7 @@ class Launch:
         self.alive = set(self.nodes) - launcher.agents.dead
         self.is_due = self.hangs = len(self.alive) < len(self.nodes)  # a fault has hit it; srun waits for a dead node
         self.agreed = {node for node in self.nodes if state.agents[node].has_daemon}
-        self._status, self.bad_exit = self.world.loop.create_future(), self.world.loop.create_future()
+        self._status, self.bad_exit, self.lost = (self.world.loop.create_future() for _ in range(3))
         self.world.log(f"job {self.job.id} starts launch {self.number} on {self.nodes}")
         self.world.counts["restarts in place"] += state.launches > 1
         for node in sorted(self.alive):

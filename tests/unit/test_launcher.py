@@ -212,9 +212,9 @@ def test_the_tasks_that_outlast_a_failed_one_are_ended_with_its_status_unless_th
 
 
 @pytest.mark.parametrize(("launch", "phase"), [(1, Phase.RUNNING), (0, Phase.EXITING)])
-def test_warm_tasks_that_die_with_the_standbys_job_step_are_started_again(launch, phase):
+def test_a_step_that_slurm_has_lost_is_started_again(launch, phase):
     launcher = running()
-    launcher.settle(machine.WarmTasksLost(launch))
+    launcher.settle(machine.StepLost(launch))
 
     reached = launcher.settle(machine.StepEnded(1, 137))
 
