@@ -14,14 +14,6 @@ class WithheldError(Exception):
     """Its message completes the sentence "Would have ..., but"."""
 
 
-def why_withheld(config: Config, deed: Deed) -> str:
-    try:
-        require(config, deed)
-    except WithheldError as reason:
-        return str(reason)
-    return ""
-
-
 def require(config: Config, deed: Deed | None, partitions: Sequence[str] | None = None, is_asked: bool = False) -> None:
     """What a person has asked for by a command, as a drill or an evacuation, is done in the mode observe too."""
     allowed = config.actions

@@ -50,6 +50,13 @@ class Gate:
             raise permission.WithheldError("the mode is paused")
         permission.require(self._settings.now, deed, partitions, is_asked)
 
+    def why_withheld(self, deed: permission.Deed) -> str:
+        try:
+            self.check(deed)
+        except permission.WithheldError as reason:
+            return str(reason)
+        return ""
+
     async def require(
         self, deed: permission.Deed | None, partitions: Sequence[str] | None = None, is_asked: bool = False
     ) -> None:

@@ -378,13 +378,6 @@ class SlurmCommands:
         rows = (line.split() for line in (await self._run("squeue", *options)).output.splitlines())
         return next((expand(row[1]) for row in rows if len(row) == 2 and row[0] == str(job.id)), [])
 
-    async def batch_host(self, job: JobRecord) -> str:
-        """Nothing for a job without a batch script."""
-        options = ("--noheader", "--all", "--local", f"--jobs={job.whole}", "--format=%A %B")
-        rows = (line.split() for line in (await self._run("squeue", *options)).output.splitlines())
-        script = job.whole if job.whole.isdigit() else str(job.id)
-        return next((row[1] for row in rows if len(row) == 2 and row[0] == script and job.batch), "")
-
     async def set_excluded(self, job: JobRecord, excluded: list[str]) -> None:
         await self._update(f"JobId={job.target}", f"ExcNodeList={compress(excluded)}", tolerate="no longer pending")
 

@@ -60,6 +60,7 @@ def job(number: int) -> JobRecord | None:
         gid=found.group_id,
         user=found.user_name or "",
         account=found.account or "",
+        batch_host=(found.is_batch_job and found.batch_host) or "",
     )
 
 

@@ -95,6 +95,7 @@ def job_record(row: dict[str, str]) -> JobRecord:
         output_paths=output_paths(row),
         user=row["UserName"],
         account=row["Account"],
+        batch_host=row["BatchHost"] if row["BatchFlag"] != "0" and row["HetJobOffset"] in ("0", "N/A") else "",
     )
 
 

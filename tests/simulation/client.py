@@ -307,10 +307,6 @@ class Client:
     def excluded(self, record):
         return list(self.controller.jobs[record.id].excluded)
 
-    @call
-    def batch_host(self, record):
-        return next(iter(self.controller.jobs[record.id].holding), "")
-
     @change
     def set_excluded(self, record, excluded):
         if (job := self.controller.jobs[record.id]).state == "PENDING":

@@ -51,7 +51,8 @@ class Job:
         nodes = ",".join(self.holding or (() if self.state == "PENDING" else self.nodes))
         facts = (self.requeueable, True, self.step_failed, self.priority, 0, float(int(EPOCH + self.started_at)))
         names, comments = (self.id, str(self.id), ""), (self.comment, self.admin_comment)
-        return JobRecord(*names, state, self.reason, self.restarts, 1000, "gpu", nodes, *facts, *comments)
+        where = (state, self.reason, self.restarts, 1000, "gpu", nodes)
+        return JobRecord(*names, *where, *facts, *comments, batch_host=next(iter(self.holding), ""))
 
     def allocation(self, nodes, gpus):
         demands = Demands((str(self.gpus),), nodes=self.width)

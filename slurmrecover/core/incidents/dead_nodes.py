@@ -43,7 +43,7 @@ def on_probe(state: NodeState, job: Job, suspicion: Suspicion, result: Result, n
     is_review_due = job.ending and job.may_have_lost_a_node
     job.suspicion, sign, dead = None, suspicion.sign, result.dead_nodes
     is_wanted = result.outcome is Outcome.DONE and (
-        dead or result.returned_host or sign in (Sign.LAUNCHER_LEAVES, Sign.REPLACED)
+        dead or result.returned_host or result.unreached_node or sign in (Sign.LAUNCHER_LEAVES, Sign.REPLACED)
     )
     if not is_wanted or (job.hit and sign is not Sign.REPLACED):
         yield from reruns.on_epilog(job) if is_review_due else ()
@@ -66,7 +66,8 @@ def _fault_of(suspicion: Suspicion, result: Result) -> Fault:
         return Fault(DEAD_NODE, "Dead node", _DEAD, part=some(dead), nodes=dead, has_batch_host=result.has_batch_host)
     if result.returned_host:
         return Fault(RETURNED_HOST, "Returned host", _RETURNED, part=result.returned_host)
-    return Fault(LAUNCHER, "Launcher", Diagnosis(plain(suspicion.text).rstrip("."), scope=Scope.NODE))
+    why = f"srun could not connect to {node}" if (node := result.unreached_node) else plain(suspicion.text).rstrip(".")
+    return Fault(LAUNCHER, "Launcher", Diagnosis(why, scope=Scope.NODE))
 
 
 def on_step_daemons_ended(job: int, steps: tuple[str, ...]) -> Iterator[Action]:

@@ -249,6 +249,7 @@ class Result(Struct, frozen=True):
     dead_nodes: tuple[str, ...] = ()  # in the job's order
     has_batch_host: bool = False  # among those
     returned_host: str = ""
+    unreached_node: str = ""  # on which srun could not start the job step, and which answers again
     dependents: tuple[Dependent, ...] = ()
     seen_out_at: float | None = None  # of a node that someone has resumed since
     limits: RunLimits | None = None

@@ -158,7 +158,7 @@ class Interruption(Struct, frozen=True, omit_defaults=True):
         if self.has_returned:
             return f"node {self.node}, an earlier run's batch host, came back"
         if self.by_launcher:
-            return "its launcher replaced a node" if self.launch else "its launcher could not restart it in place"
+            return "its launcher replaced a node" if self.launch else "its job step could not be started"
         state = "showed signs of failing" if self.early else "had a known fault" if self.turned_away else "failed"
         is_whole, detail = self.gpu.startswith("the node"), self.gpu.removeprefix("the node")
         part = f"node {self.node}{detail}" if is_whole else f"{self.gpu} on node {self.node}"

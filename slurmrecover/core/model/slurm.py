@@ -45,6 +45,7 @@ class JobRecord(Struct, frozen=True):
     output_paths: tuple[str, ...] = ()  # of its batch script, if the backend has them
     user: str = ""
     account: str = ""
+    batch_host: str = ""  # where its script runs. Of a heterogeneous job, only the leader has one.
 
     @property
     def whole(self) -> str:

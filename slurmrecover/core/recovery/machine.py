@@ -24,7 +24,7 @@ from slurmrecover.core.repair import machine as repair
 
 # While a recovery is in one of these, the job's epilog waits: a job that has left its nodes is lost.
 UNDECIDED = (Phase.CONSULTING, Phase.RELAUNCHING, Phase.FENCING, Phase.NOTIFYING, Phase.GRACE, Phase.REQUEUEING)
-_UP_TO_REQUEUE = list(Phase)[: list(Phase).index(Phase.SETTLING)]
+_UP_TO_REQUEUE = (*UNDECIDED, Phase.FOLLOWING)
 _LEFT_ALONE = (Outcome.OVER_BUDGET, Outcome.BLOCKED)  # instead of a fence
 _RERUNS = (Reason.FAILED, Reason.TIME_LIMIT)
 _MAILED = ("job.released", "job.relaunched", "job.held")

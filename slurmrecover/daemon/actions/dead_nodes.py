@@ -1,6 +1,7 @@
 """Finds a job's dead nodes, and sets them down, so that the job does not wait for SlurmdTimeout."""
 
 import asyncio
+import contextlib
 import random
 from collections.abc import Sequence
 
@@ -24,7 +25,9 @@ from slurmrecover.core.model.suspicion import Sign, lookouts
 from slurmrecover.daemon.context import Context
 from slurmrecover.daemon.local_jobs import LocalJobs
 from slurmrecover.daemon.waiting import looks, now
+from slurmrecover.errors import SlurmRecoverError
 from slurmrecover.slurm.hostlist import compress, expand
+from slurmrecover.slurm.task_exits import UNREACHED_STATUS, unreached_node
 
 _NOTICED_BY_ALL = (Sign.RANK_DIED, Sign.RUN_ENDED, Sign.FAILED, Sign.LAUNCHER_SILENT)
 _OTHER_CAUSE_SECONDS = 1.0  # in which a job is ended whose rank has died of a fault, or of a cancel
@@ -41,21 +44,23 @@ async def probe_nodes(context: Context, local_jobs: LocalJobs, probe: ProbeNodes
     if sign in _NOTICED_BY_ALL and not await _is_our_turn(context, probe, at_prolog):
         return Result(Outcome.SKIPPED)
     found, outcome = await _look(context, local_jobs, probe)
-    dead, returned = list[str](), ""
+    dead, returned, unreached = list[str](), "", ""
     if found and outcome is JobOutcome.REQUEUED and sign in (Sign.RANK_DIED, Sign.RUN_ENDED):
         dead = await _dead_among(context, at_prolog, [], at_prolog)
     elif found and outcome in (JobOutcome.RUNNING, JobOutcome.FAILED) and sign is not Sign.RUN_ENDED:
         dead = await _dead_among(context, named, expand(found.record.node_list), at_prolog)
         if sign in (Sign.RANK_DIED, Sign.STEP_KILLED) and not dead:
             returned = await _returned_batch_host(context, found)
-        if dead or returned:
+        elif sign is Sign.FAILED and not dead and at_prolog[:1] == [context.node]:  # no fence will keep out a second
+            unreached = await _unreached_node(context, found.record, at_prolog)
+        if dead or returned or unreached:
             found, outcome = await _look(context, local_jobs, probe)
     else:
         found = None
     if found is None or outcome in (JobOutcome.ENDED, JobOutcome.UNCLEAR):
         return Result(Outcome.GONE)
     result = Result(Outcome.DONE, local_jobs=(found,), dead_nodes=tuple(dead), returned_host=returned)
-    return replace(result, has_batch_host=bool(dead) and dead[:1] == (at_prolog or dead)[:1])
+    return replace(result, unreached_node=unreached, has_batch_host=bool(dead) and dead[:1] == (at_prolog or dead)[:1])
 
 
 async def _is_our_turn(context: Context, probe: ProbeNodes, nodes: list[str]) -> bool:
@@ -113,15 +118,25 @@ async def _returned_batch_host(context: Context, job: LocalJob) -> str:
     return ""
 
 
+async def _unreached_node(context: Context, job: JobRecord, nodes: Sequence[str]) -> str:
+    """It answers again, so only srun's status and message tell that it did not."""
+    if (await context.slurm.limits_of(job))[1].status == UNREACHED_STATUS:
+        with contextlib.suppress(SlurmRecoverError):
+            node = unreached_node(await context.host.last_output(await context.slurm.output_files(job)))
+            return node if node in nodes else ""
+    return ""
+
+
 async def requeue_lost_run(context: Context, lost: RequeueLostRun) -> Result:
     """Slurm does so itself when slurmd registers, unless its controller has started in the last ten seconds."""
     await asyncio.sleep(_REGISTRATION_SECONDS)
     slurm = context.slurm
 
     def is_unnoticed(job: JobRecord | None) -> bool:
-        return job is not None and job.running and job.restarts == lost.attempt and job.requeueable
+        return job_outcome(job, lost.attempt, told_to_stop=False) is JobOutcome.RUNNING
 
-    if not (job := await slurm.job(lost.job)) or not is_unnoticed(job) or await slurm.batch_host(job) != context.node:
+    job = await slurm.job(lost.job)
+    if not (job and is_unnoticed(job) and job.requeueable and job.batch_host == context.node):
         return Result(Outcome.GONE)
     await context.gate.require("requeue", job.partition.split(","))
     if fence_name(job.run) in await context.gate.reservations(0) or not is_unnoticed(await slurm.job(lost.job)):

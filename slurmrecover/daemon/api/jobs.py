@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from slurmrecover.config import permission
 from slurmrecover.config.schema import Mode
 from slurmrecover.core.incidents.attribution import is_later_run
 from slurmrecover.core.model.actions import LocalJob
@@ -160,8 +159,8 @@ class JobService:
         job = self._executor.state.jobs.get(job.id, job)
         if job.suspect_since is not None:  # before the caller can recall a tainted slot
             await self._keepers.poison(job.id, job.suspect_since)
-        config = self._settings.now
-        return wire.KeeperAddress(name, config.jobs.poison_margin, permission.why_withheld(config, "requeue"))
+        margin = self._settings.now.jobs.poison_margin
+        return wire.KeeperAddress(name, margin, self._executor.gate.why_withheld("requeue"))
 
     async def poll(self, request: wire.Poll, owner: int | None) -> wire.PollReply:
         self._sources.catch_up()

@@ -75,7 +75,7 @@ async def a_running_job_is_described_and_its_words_stay_text(slurm):
     job = await started(slurm, "--gres=gpu:2", "-w", "n1", "--nice=7", f"--job-name={WORDS}", f"--comment={WORDS}")
     assert (job.name, job.comment, job.state, job.uid, job.nice) == (WORDS, WORDS, "RUNNING", os.getuid(), 7)
     assert (job.target, job.restarts, job.node_list, job.partition) == (str(job.id), 0, "n1", "gpu")
-    assert job.node_count == 1
+    assert (job.node_count, job.batch_host) == (1, "n1")
     assert (job.requeueable, job.batch, job.step_failed, job.reservation, job.reason) == (True, True, False, "", "None")
     assert (job.priority, job.started_wall) == (int(field(job.id, "PriorityLong")), int(float(job.started_wall)))
     [listed] = await slurm.jobs_on("n1")

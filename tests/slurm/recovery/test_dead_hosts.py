@@ -160,6 +160,56 @@ def test_a_job_that_is_started_on_a_dead_node_is_requeued(make_cluster, script, 
     assert cluster.drain_reason("n2") == "Not responding"
 
 
+def srun_that_misses_n2(cluster, when):
+    """The real srun, with a config in which n2's port is closed."""
+    (folder := cluster.folder / "astray").mkdir()
+    (folder / "srun").write_text(
+        f"""#!/bin/sh
+        if {when}; then
+            sed '/^NodeName=n2 /s/Port=[0-9]*/Port=1/' "${{SLURM_CONF:-/etc/slurm/slurm.conf}}" > {folder}/slurm.conf
+            export SLURM_CONF={folder}/slurm.conf
+        fi
+        PATH=${{PATH#*:}} exec srun "$@"
+        """
+    )
+    (folder / "srun").chmod(0o755)
+    return f"export PATH={folder}:$PATH RESTARTS=$SLURM_RESTART_COUNT"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", [LAUNCHED, SLEEPER], ids=["launcher", "plain"])
+def test_a_job_is_requeued_if_srun_cannot_reach_a_node_that_then_answers_again(cluster, script):
+    astray = srun_that_misses_n2(cluster, '[ -z "$RESTARTS" ]')
+
+    job = cluster.submit(f"{astray}; {script}", f"--nodes={2 + (script is LAUNCHED)}", "--no-kill")
+
+    wait_for(lambda: len(cluster.nodes_of_run(job, 1)) == 2, 120)
+    [hit] = interruptions(cluster, job, "n1")
+    assert ("srun could not connect to n2" if script is SLEEPER else "lost a node before") in hit["cause"]
+    assert (cluster.field(job, "RestartCnt"), cluster.drain_reason("n2")) == ("1", "")
+
+
+@pytest.mark.slow
+def test_a_program_that_exits_with_the_status_of_an_unreachable_node_is_not_requeued(cluster):
+    job = cluster.submit("srun sh -c 'exit 233'", "--nodes=2")
+
+    cluster.wait_for_state(job, "FAILED")
+
+    assert cluster.field(job, "RestartCnt") == "0"
+
+
+@pytest.mark.slow
+def test_a_launch_that_slurm_fails_to_start_is_repeated_in_place(cluster):
+    astray = srun_that_misses_n2(cluster, """case "$*" in *SLURMRECOVER_RESTART_COUNT=0*) ;; *) false; esac""")
+
+    job = cluster.submit(f"{astray}; {LAUNCHED}", "--nodes=3", "--no-kill")
+
+    cluster.wait_for_output(job, "(?s)Slurm has aborted the job step.*restarting the job step on the same nodes")
+    (cluster.folder / "finish").touch()
+    cluster.wait_for_state(job, "COMPLETED")
+    assert cluster.field(job, "RestartCnt") == "0"
+
+
 @pytest.mark.slow
 def test_a_launcher_without_a_spare_gets_a_fast_requeue(cluster):
     step = f"srun {cluster.python} -u {JOBS / 'steady.py'} 10000 report"
