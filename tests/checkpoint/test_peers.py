@@ -389,3 +389,15 @@ def test_peers_0_makes_no_copies(nodes):
 def test_a_wrong_number_of_peers_is_refused(tmp_path, peers):
     with pytest.raises(CheckpointError, match="is not a number of nodes; pass 1"):
         Checkpointer(tmp_path, {}, peers=peers)
+
+
+def test_a_transfer_that_is_still_running_is_interrupted_when_python_exits():
+    program = f"""if True:
+        from threading import Event, Thread
+        from types import SimpleNamespace as Some
+        import {network.__name__} as network
+        (thread := Thread(target=Event().wait, daemon=True)).start()
+        network._running[thread] = Some(peer=7, ranks=Some(interrupt=print), is_disconnected=lambda: True)
+    """
+
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "7\n"

@@ -98,6 +98,14 @@ def test_a_file_that_cannot_be_copied_is_renamed(log):
     assert Path(f"{log}.run1").read_text() == f"step 1\nstep 2\n{NOTICE}\n"
 
 
+def test_one_stream_is_kept_when_the_other_cannot_be(log):
+    (too_long := log.with_name("x" * 253)).write_text("oops\n")
+
+    assert "too long" in output.main("keep", "1", NOTICE, str(too_long), str(log))
+
+    assert Path(f"{log}.run1").read_text() == f"step 1\nstep 2\n{NOTICE}\n"
+
+
 def test_a_copy_whose_name_is_taken_gets_the_next_free_one(log):
     Path(f"{log}.run1").write_text("an earlier job's")
     Path(f"{log}.run1.2").write_text("mine")
