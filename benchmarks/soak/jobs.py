@@ -16,6 +16,7 @@ class Kind(NamedTuple):
     nodes: int = 1
     spares: int = 0
     members: int = 1  # of an array
+    srun: str = "srun"
 
     @property
     def ranks(self):
@@ -36,7 +37,7 @@ class Kind(NamedTuple):
         return [
             *("sbatch", "--requeue", "--open-mode=append", "--output=%x.%j.out", f"--comment=recover={recover}"),
             *(f"--job-name={name}", f"--nodes={self.nodes}", "--ntasks-per-node=1", "--gres=gpu:1", *self.options),
-            f"--wrap={start} srun {TASK} {self.how} {name} {steps}",
+            f"--wrap={start} {self.srun} {TASK} {self.how} {name} {steps}",
         ]
 
 
@@ -52,7 +53,11 @@ KINDS = {
     "notice": Kind("notice"),
     "blind": Kind("blind"),
     "no-requeue": Kind("checkpointer", ("--no-requeue",)),
+    # For a cluster without daemons. It tries srun again, as the launcher does.
+    "patient": Kind("blind", ("--nodes=2",), srun="until srun true; do sleep 5; done; srun --nodes=1 --ntasks=1"),
 }
+WITHOUT_DAEMONS = ("blind", "patient")
+WITH_DAEMONS = sorted(KINDS.keys() - {"patient"})
 
 
 def next_value(total, step, rank):

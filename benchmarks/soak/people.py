@@ -9,7 +9,7 @@ import time
 from collections import Counter, defaultdict
 
 from hosts import AS_ADA, OUT, output, run
-from jobs import KINDS
+from jobs import KINDS, WITH_DAEMONS, WITHOUT_DAEMONS
 from judge import UNSAVED_SECONDS, Blow, Submission
 
 from slurmrecover.errors import SlurmRecoverError
@@ -74,8 +74,9 @@ class Site:
         return bool(queue or self._due)
 
     def _submit(self):
-        self._kinds = self._kinds or self._chance.sample(sorted(KINDS), len(KINDS))
-        name, steps = self._kinds.pop() if self._has_daemons else "blind", self._chance.choice(self._steps)
+        kinds = WITH_DAEMONS if self._has_daemons else WITHOUT_DAEMONS
+        self._kinds = self._kinds or self._chance.sample(kinds, len(kinds))
+        name, steps = self._kinds.pop(), self._chance.choice(self._steps)
         job = Submission(f"{name}-{len(self.submissions)}", name, steps)
         output(*AS_ADA, *KINDS[name].submission(job.name, steps))
         self.submissions.append(job)
