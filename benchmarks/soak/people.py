@@ -67,8 +67,9 @@ class Site:
         listing = output("sinfo", "--noheader", "--Node", "--format=%N %T %E").splitlines()
         out = [line.split(maxsplit=2) for line in listing if not line.endswith(" none")]
         self._undo_slurms_own(queue, out)
-        for name, state, _ in out:
-            if state.startswith(("drained", "down")) and name not in self.away | self._in_hand and self._has_daemons:
+        for name, state, reason in out:
+            is_taken = name in self.away | self._in_hand or reason.startswith("evacuated")  # whose repairs wait
+            if state.startswith(("drained", "down")) and not is_taken and self._has_daemons:
                 with contextlib.suppress(SlurmRecoverError, OSError, IndexError):  # its daemon is away
                     self._visit_if_asked(self.cluster.nodes[name])
         return bool(queue or self._due)
