@@ -6,7 +6,16 @@ from msgspec.structs import replace
 
 from slurmrecover.core.health import history
 from slurmrecover.core.incidents import pages
-from slurmrecover.core.model.actions import Action, AwaitSave, Note, Poison, ProbeNodes, RequeueLostRun, Survey
+from slurmrecover.core.model.actions import (
+    Action,
+    AwaitSave,
+    FindLostRuns,
+    Note,
+    Poison,
+    ProbeNodes,
+    RequeueLostRun,
+    Survey,
+)
 from slurmrecover.core.model.events import PauseSet, Released, Started
 from slurmrecover.core.model.faults import UNCLEAN_BOOT, Culprit, Diagnosis, Fault, Remedy, Rung, Scope
 from slurmrecover.core.model.job_history import some
@@ -33,6 +42,7 @@ def on_start(state: NodeState, event: Started, now: float) -> Iterator[Action]:
         for job in state.jobs.values():
             if job.is_first_node and job.attempt is not None and not job.ending:
                 yield RequeueLostRun(job.id, job.attempt, job.uid)
+        yield from [FindLostRuns()] * state.is_new
         yield from _after_reboot(state, now)
         yield from after_unclean_boot(state, lost, now) if is_unclean else ()
         return

@@ -138,6 +138,10 @@ def _on_result(state: NodeState, action: act.Answered, result: Result, now: floa
             yield from dead_nodes.on_probe(state, job, suspicion, result, now)
         case act.EndStepDaemons(job_id) if result.steps:
             yield from dead_nodes.on_step_daemons_ended(job_id, result.steps)
+        case act.AwaitReturn() if result.outcome is Outcome.DONE:
+            yield Note("job.dead-node-back", f"slurmd answers again on {result.detail}, so Slurm was asked to call it.")
+        case act.FindLostRuns():
+            yield from result.lost_runs
         case act.RequeueLostRun(job_id, uid=uid) if result.outcome is Outcome.DONE:
             text = f"Requeued job {result.detail}, which Slurm showed as running although it ended with the last boot."
             yield Note("job.lost-run-requeued", text, job=job_id, uid=uid)

@@ -13,9 +13,16 @@ from slurmrecover.config.permission import WithheldError
 from slurmrecover.core.model import actions as act
 from slurmrecover.core.model.actions import Action, Answered, Note, Outcome, Result, Work
 from slurmrecover.core.model.events import Event, FaultSeen, Finished, PauseSet, Reconfigured
+from slurmrecover.core.model.job_history import some
 from slurmrecover.core.recovery.machine import UNDECIDED
 from slurmrecover.core.step import step
-from slurmrecover.daemon.actions.dead_nodes import end_step_daemons, probe_nodes, requeue_lost_run
+from slurmrecover.daemon.actions.dead_nodes import (
+    await_return,
+    end_step_daemons,
+    find_lost_runs,
+    probe_nodes,
+    requeue_lost_run,
+)
 from slurmrecover.daemon.actions.dead_ranks import watch_ranks
 from slurmrecover.daemon.actions.drains import Drains
 from slurmrecover.daemon.actions.evacuation import await_save
@@ -167,6 +174,10 @@ class Executor:
                 return f"ranks of job {record.id}", "watching-ranks", partial(watch_ranks, self.context, work)
             case act.ProbeNodes(job):
                 return f"nodes of job {job}", "probing", partial(probe_nodes, self.context, self.local_jobs, work)
+            case act.AwaitReturn(nodes):
+                return f"return of {some(nodes)}", "awaiting-return", partial(await_return, self.context, nodes)
+            case act.FindLostRuns():
+                return "lost runs", "finding", partial(find_lost_runs, self.context)
             case act.RequeueLostRun(job):
                 return f"lost run of job {job}", "requeueing", partial(requeue_lost_run, self.context, work)
             case act.EndStepDaemons(job):

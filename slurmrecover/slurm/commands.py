@@ -93,6 +93,13 @@ class SlurmCommands:
     async def unanswering(self, names: Iterable[str]) -> list[str]:
         return await probe.unanswering(await self.slurmds(names))
 
+    async def answering(self, slurmds: Sequence[Slurmd]) -> list[str]:
+        return await probe.answering(slurmds)
+
+    async def request_registration(self, name: str) -> None:
+        """Of a node that is not drained, this changes nothing else: ReturnToService decides whether it returns."""
+        await self._update(f"NodeName={name}", "State=UNDRAIN")
+
     async def has_registered(self, name: str) -> bool:
         """Its slurmd runs, and the controller hears it."""
         return any([each.is_responding and await probe.answers(each) for each in await self.slurmds([name])])
@@ -103,7 +110,11 @@ class SlurmCommands:
 
     async def slurmd_start(self, name: str) -> float | None:
         """As the controller has heard of it. Lists all nodes."""
-        return parsing.slurmd_start((await self._run("scontrol", "show", "node", name)).output)
+        return parsing.node_time((await self._run("scontrol", "show", "node", name)).output, "SlurmdStartTime")
+
+    async def boot_time(self, name: str) -> float | None:
+        """By the controller's clock, as a job's start is. Lists all nodes."""
+        return parsing.node_time((await self._run("scontrol", "show", "node", name)).output, "BootTime")
 
     async def controller_start(self) -> float | None:
         [started] = (await self.programs.site_config()).get("BOOT_TIME", [""])

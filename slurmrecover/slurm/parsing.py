@@ -207,9 +207,9 @@ def slurmd(row: dict[str, str]) -> Slurmd:
     return Slurmd(row["NodeList"], row["NodeAddr"], int(row["Port"]), *seen)
 
 
-def slurmd_start(shown: str) -> float | None:
+def node_time(shown: str, name: str) -> float | None:
     """From `scontrol show node`."""
-    return float(started) if (started := _field(shown, "SlurmdStartTime")).isdigit() else None
+    return float(wall) if (wall := _field(shown, name)).isdigit() else None
 
 
 def block_of(node: str, shown: str) -> str:

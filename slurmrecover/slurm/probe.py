@@ -14,6 +14,11 @@ _AT_ONCE = 256
 
 async def unanswering(slurmds: Sequence[Slurmd]) -> list[str]:
     """Empty if none answers, since the fault is then more likely ours. So the asking node belongs in the list."""
+    alive = set(await answering(slurmds))
+    return [each.node for each in slurmds if alive and each.node not in alive]
+
+
+async def answering(slurmds: Sequence[Slurmd]) -> list[str]:
     turns = asyncio.Semaphore(_AT_ONCE)
 
     async def in_turn(slurmd: Slurmd) -> bool:
@@ -21,7 +26,7 @@ async def unanswering(slurmds: Sequence[Slurmd]) -> list[str]:
             return await answers(slurmd)
 
     answered = await asyncio.gather(*map(in_turn, slurmds))
-    return [each.node for each, is_alive in zip(slurmds, answered, strict=True) if not is_alive and any(answered)]
+    return [each.node for each, is_alive in zip(slurmds, answered, strict=True) if is_alive]
 
 
 async def answers(slurmd: Slurmd) -> bool:

@@ -111,6 +111,8 @@ class Client:
     async def slurmd_start(self, name):
         return None
 
+    boot_time = slurmd_start
+
     @call
     def nodes(self):
         self.world.counts["lists of all nodes"] += 1
@@ -153,6 +155,13 @@ class Client:
         if at_first := silent():
             await asyncio.sleep(3)
         return sorted(at_first & silent())
+
+    async def answering(self, slurmds):
+        return [each.node for each in slurmds if self.world.machines[each.node].answers_peers]
+
+    @change
+    def request_registration(self, name):
+        self.world.counts["registrations requested"] += 1
 
     async def has_registered(self, name):
         return (await self.slurmds([name]))[0].is_responding and self.world.machines[name].is_registered

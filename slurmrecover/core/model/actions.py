@@ -184,6 +184,16 @@ class OnJobRestart(Struct, frozen=True):
     job: int
 
 
+class AwaitReturn(Struct, frozen=True):
+    """We have set these nodes down, after which Slurm no longer pings them."""
+
+    nodes: tuple[str, ...]
+
+
+class FindLostRuns(Struct, frozen=True):
+    """No journal tells which batch scripts ran here before the boot."""
+
+
 class RequeueLostRun(Struct, frozen=True):
     """Its batch script has died with this node's last boot, which Slurm may not have noticed."""
 
@@ -217,7 +227,7 @@ class Note(Struct, frozen=True):
 
 # Their results go back into the core.
 _OfIncident = RepairAction | Survey | Recheck | AwaitRelease
-_OfDeadNodes = ProbeNodes | EndStepDaemons | RequeueLostRun
+_OfDeadNodes = ProbeNodes | EndStepDaemons | AwaitReturn | FindLostRuns | RequeueLostRun
 _OfRerun = AwaitTimeLimit | ReviewEnd | RecordFailure
 _OfRecovery = RecoveryAction | RecordFirstStep | AwaitSave | MailOwner
 Answered = _OfIncident | _OfRerun | _OfRecovery | OfflinePages | SeekRoom | CheckAtProlog | WatchRanks | _OfDeadNodes
@@ -242,6 +252,7 @@ class Result(Struct, frozen=True):
     diagnostic: str = ""
     node: NodeRecord | None = None  # that was found under a drain of ours
     local_jobs: tuple[LocalJob, ...] = ()
+    lost_runs: tuple[RequeueLostRun, ...] = ()
     steps: tuple[str, ...] = ()
     peers: tuple[str, ...] = ()
     blockers: frozenset[int] = frozenset()

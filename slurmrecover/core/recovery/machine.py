@@ -7,7 +7,16 @@ from itertools import chain
 from msgspec.structs import replace
 
 from slurmrecover.core.health import history
-from slurmrecover.core.model.actions import Action, LocalJob, MailOwner, Note, Outcome, RecoveryAction, Result
+from slurmrecover.core.model.actions import (
+    Action,
+    AwaitReturn,
+    LocalJob,
+    MailOwner,
+    Note,
+    Outcome,
+    RecoveryAction,
+    Result,
+)
 from slurmrecover.core.model.faults import DEAD_NODE, EVACUATION, HANG, LAUNCHER, RETURNED_HOST, Fault
 from slurmrecover.core.model.job_history import entry_for, notice_of, read_history
 from slurmrecover.core.model.options import Options, parse_options
@@ -216,6 +225,8 @@ def advance(state: NodeState, recovery: Recovery, result: Result, now: float) ->
             recovery.fenced, recovery.outcome, recovery.outcome_code = True, "", ""
         case Phase.NOTIFYING, Outcome.DONE if not (save.script_saves or save.is_optional):
             recovery.saving_steps = result.steps
+        case Phase.SETTING_DOWN | Phase.AWAITING_DOWN, Outcome.DONE:
+            yield AwaitReturn(recovery.dead_nodes)
         case Phase.UNSTICKING, Outcome.DONE:
             yield from repair.demand_reboot(state, f"job {job}'s processes did not exit", now)
         case Phase.UNSTICKING, outcome:

@@ -35,6 +35,7 @@ _TIDYING_SECONDS = 1.0  # that a step daemon gets after its last process, for it
 _STEP_DAEMON_SECONDS = 120.0
 _SECONDS_A_NODE = 0.002  # so that all of a job's nodes together ask at most 500 times a second
 _REGISTRATION_SECONDS = 15.0  # after the daemon's start, in which Slurm and the job's other nodes can act first
+_RETURN_SECONDS, _KNOCK_SECONDS = 900.0, 10.0
 _ANSWER_SECONDS = 4.0  # that a node gets to answer the controller's request to end the job
 
 
@@ -127,6 +128,17 @@ async def _unreached_node(context: Context, job: JobRecord, nodes: Sequence[str]
     return ""
 
 
+async def find_lost_runs(context: Context) -> Result:
+    """Each question lists more than the one before, and a whole cluster may boot at once."""
+    await asyncio.sleep(_REGISTRATION_SECONDS)
+    slurm, node = context.slurm, context.node
+    jobs = [] if (await slurm.node(node)).is_idle else await slurm.jobs_on(node)
+    ours = [job for job in jobs if job.batch_host == node and (job.state, job.reason) == ("RUNNING", "None")]
+    booted = (ours and await slurm.boot_time(node)) or 0.0
+    lost = (RequeueLostRun(job.id, job.restarts, job.uid) for job in ours if (job.started_wall or booted) < booted)
+    return Result(Outcome.DONE, lost_runs=tuple(lost))
+
+
 async def requeue_lost_run(context: Context, lost: RequeueLostRun) -> Result:
     """Slurm does so itself when slurmd registers, unless its controller has started in the last ten seconds."""
     await asyncio.sleep(_REGISTRATION_SECONDS)
@@ -137,6 +149,8 @@ async def requeue_lost_run(context: Context, lost: RequeueLostRun) -> Result:
 
     job = await slurm.job(lost.job)
     if not (job and is_unnoticed(job) and job.requeueable and job.batch_host == context.node):
+        return Result(Outcome.GONE)
+    if await slurm.local_pids(job, context.node):  # a job that had Slurm boot the node is older than the boot, too
         return Result(Outcome.GONE)
     await context.gate.require("requeue", job.partition.split(","))
     if fence_name(job.run) in await context.gate.reservations(0) or not is_unnoticed(await slurm.job(lost.job)):
@@ -196,6 +210,28 @@ async def set_down(context: Context, recovery: Recovery) -> Result:
     if left := [each.node for each in found if each not in chosen]:
         return Result(Outcome.BUSY, f"Slurm has not yet marked {some(left)} as not responding")
     return Result(Outcome.DONE, some([each.node for each in chosen])) if chosen else Result(Outcome.ALREADY)
+
+
+async def await_return(context: Context, nodes: Sequence[str]) -> Result:
+    """Slurm would call one that was only cut off within half an hour. One that has rebooted registers by itself."""
+    slurm, called = context.slurm, list[str]()
+    away = {each.node: each for each in await slurm.slurmds(nodes) if _is_given_up(each)}
+    async for _ in looks(now() + _RETURN_SECONDS, shortest=_KNOCK_SECONDS, longest=_KNOCK_SECONDS):
+        if not away:
+            break
+        back = await slurm.answering(list(away.values()))
+        await asyncio.sleep(_KNOCK_SECONDS * bool(back))
+        for node in back:
+            await context.gate.require("drain")
+            if all(map(_is_given_up, await slurm.slurmds([away.pop(node).node]))):
+                await slurm.request_registration(node)
+                called.append(node)
+    return Result(Outcome.DONE, some(called)) if called else Result(Outcome.SKIPPED)
+
+
+def _is_given_up(slurmd: Slurmd) -> bool:
+    """A drained one would have its drain's reason."""
+    return slurmd.is_down and not slurmd.is_responding and slurmd.reason == NOT_RESPONDING
 
 
 async def _in_the_way(context: Context, recovery: Recovery) -> list[Slurmd]:

@@ -86,8 +86,9 @@ def test_a_plain_job_goes_on_from_its_peers_copy_and_the_node_is_verified_and_re
 
 
 @pytest.mark.slow
-def test_a_job_is_requeued_if_a_new_controller_misses_the_reboot_of_its_batch_host(make_cluster):
-    cluster = make_cluster(nodes=2, slurm_release=NEWEST, slurm_conf=["ReturnToService=2"])
+@pytest.mark.parametrize("stateless", [False, True])
+def test_a_job_is_requeued_if_a_new_controller_misses_the_reboot_of_its_batch_host(make_cluster, stateless):
+    cluster = make_cluster(nodes=2, stateless=stateless, slurm_release=NEWEST, slurm_conf=["ReturnToService=2"])
     job = cluster.start()
     cluster.power_off("n1")
     cluster.stop_controller()
@@ -158,6 +159,23 @@ def test_a_job_that_is_started_on_a_dead_node_is_requeued(make_cluster, script, 
 
     wait_for(lambda: len(cluster.nodes_of_run(job, 1)) == 2, 120)
     assert cluster.drain_reason("n2") == "Not responding"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("policy", "reason"), [(1, ""), (0, "Not responding")])
+@pytest.mark.parametrize("site", [{}, {"slurm_release": NEWEST}], ids=["oldest", "newest"])
+def test_a_node_that_was_only_cut_off_is_called_and_returns_as_the_site_says(make_cluster, site, policy, reason):
+    cluster = make_cluster(slurm_conf=[f"ReturnToService={policy}"], **site)
+    cluster.freeze("n2")
+    job = cluster.submit(SLEEPER, "--nodes=2")
+    wait_for(lambda: len(cluster.nodes_of_run(job, 1)) == 2, 180)
+    assert cluster.drain_reason("n2") == "Not responding"
+
+    cluster.thaw("n2")
+
+    cluster.wait_for_event("job.dead-node-back")
+    wait_for(lambda: "*" not in cluster.output("sinfo", "--noheader", "--nodes=n2", "--format=%t"))
+    assert cluster.drain_reason("n2") == reason
 
 
 def srun_that_misses_n2(cluster, when):
