@@ -143,7 +143,8 @@ def _on_result(state: NodeState, action: act.Answered, result: Result, now: floa
         case act.FindLostRuns():
             yield from result.lost_runs
         case act.RequeueLostRun(job_id, uid=uid) if result.outcome is Outcome.DONE:
-            text = f"Requeued job {result.detail}, which Slurm showed as running although it ended with the last boot."
+            missed = "had forgotten its requeue" if action.was_requeued else "had not noticed the node's reboot"
+            text = f"Requeued job {result.detail}, since Slurm's controller {missed}."
             yield Note("job.lost-run-requeued", text, job=job_id, uid=uid)
         case act.OfflinePages():
             yield from pages.on_result(state, action, result)

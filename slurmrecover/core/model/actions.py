@@ -195,11 +195,12 @@ class FindLostRuns(Struct, frozen=True):
 
 
 class RequeueLostRun(Struct, frozen=True):
-    """Its batch script has died with this node's last boot, which Slurm may not have noticed."""
+    """Its batch script has died with this node's last boot, or of our requeue, and Slurm may not know."""
 
     job: int
     attempt: int
     uid: int
+    was_requeued: bool = False  # so recently that a controller which crashes now forgets it
 
 
 class OnJobEnd(Struct, frozen=True):

@@ -15,6 +15,7 @@ from slurmrecover.core.model.actions import (
     Note,
     Outcome,
     RecoveryAction,
+    RequeueLostRun,
     Result,
 )
 from slurmrecover.core.model.faults import DEAD_NODE, EVACUATION, HANG, LAUNCHER, RETURNED_HOST, Fault
@@ -34,6 +35,7 @@ from slurmrecover.core.repair import machine as repair
 # While a recovery is in one of these, the job's epilog waits: a job that has left its nodes is lost.
 UNDECIDED = (Phase.CONSULTING, Phase.RELAUNCHING, Phase.FENCING, Phase.NOTIFYING, Phase.GRACE, Phase.REQUEUEING)
 _UP_TO_REQUEUE = (*UNDECIDED, Phase.FOLLOWING)
+_UNSAVED_SECONDS = 6.0  # the controller saves its state every five
 _LEFT_ALONE = (Outcome.OVER_BUDGET, Outcome.BLOCKED)  # instead of a fence
 _RERUNS = (Reason.FAILED, Reason.TIME_LIMIT)
 _MAILED = ("job.released", "job.relaunched", "job.held")
@@ -172,6 +174,8 @@ def fire(state: NodeState, recovery: Recovery, trigger: Enum, now: float, detail
         yield Note("alert.job-held", sentence, recovery.incident, record.id, record.uid)
     if row.code in _MAILED:
         yield from _mail(recovery, is_held=row.code == "job.held")
+    if row.to is Phase.FINISHING and recovery.has_requeued and now - recovery.requeued_at < _UNSAVED_SECONDS:
+        yield RequeueLostRun(record.id, record.restarts, record.uid, was_requeued=True)
     if row.to is Phase.CLOSED:
         _close(state, recovery, trigger)
     else:

@@ -142,20 +142,22 @@ async def find_lost_runs(context: Context) -> Result:
 async def requeue_lost_run(context: Context, lost: RequeueLostRun) -> Result:
     """Slurm does so itself when slurmd registers, unless its controller has started in the last ten seconds."""
     await asyncio.sleep(_REGISTRATION_SECONDS)
-    slurm = context.slurm
+    slurm, due = context.slurm, (JobOutcome.RUNNING, *[JobOutcome.FAILED] * lost.was_requeued)
 
-    def is_unnoticed(job: JobRecord | None) -> bool:
-        return job_outcome(job, lost.attempt, told_to_stop=False) is JobOutcome.RUNNING
+    async def look() -> JobRecord | None:
+        job = await slurm.job(lost.job)
+        return job if job and job.requeueable and job_outcome(job, lost.attempt, told_to_stop=False) in due else None
 
-    job = await slurm.job(lost.job)
-    if not (job and is_unnoticed(job) and job.requeueable and job.batch_host == context.node):
+    if (job := await look()) is None:
         return Result(Outcome.GONE)
-    if await slurm.local_pids(job, context.node):  # a job that had Slurm boot the node is older than the boot, too
-        return Result(Outcome.GONE)
-    await context.gate.require("requeue", job.partition.split(","))
-    if fence_name(job.run) in await context.gate.reservations(0) or not is_unnoticed(await slurm.job(lost.job)):
-        return Result(Outcome.FOREIGN)
-    await slurm.requeue(job, only_if_running=True)
+    if not lost.was_requeued:
+        # A job that had Slurm boot the node is older than the boot, too.
+        if job.batch_host != context.node or await slurm.local_pids(job, context.node):
+            return Result(Outcome.GONE)
+        await context.gate.require("requeue", job.partition.split(","))
+        if fence_name(job.run) in await context.gate.reservations(0) or (job := await look()) is None:
+            return Result(Outcome.FOREIGN)
+    await slurm.requeue(job, only_if_running=job.running)
     return Result(Outcome.DONE, job.whole)
 
 

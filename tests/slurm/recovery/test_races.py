@@ -538,3 +538,21 @@ def test_reboots_of_the_faulty_nodes_leave_the_waiting_jobs_story_whole(make_clu
     assert after.is_restart and after.phases["flush"] == before.phases["flush"]
     cluster.wait_for_output(job, f"after run 1, job {job} was requeued")
     cluster.assert_nothing_left_behind()
+
+
+@pytest.mark.slow
+def test_a_requeue_is_repeated_if_the_controller_forgets_it_after_the_next_run_has_started(make_cluster):
+    cluster = make_cluster(nodes=2)
+    job = cluster.start()
+    cluster.stop_controller()
+    saved = (jobs := cluster.folder / "state/job_state").read_bytes()
+    cluster.start_controller()
+    cluster.break_gpu("contained-ecc", linger=1000)
+    cluster.wait_for_event("job.restarted")
+
+    cluster.stop_controller(kills=True)
+    jobs.write_bytes(saved)
+    cluster.start_controller()
+
+    cluster.wait_for_event("job.lost-run-requeued")
+    assert cluster.field(job, "RestartCnt") == "1"
