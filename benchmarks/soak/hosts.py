@@ -124,7 +124,9 @@ class Cluster:
         names = ["127.0.0.1 localhost", "10.0.0.100 head", *(f"10.0.0.{name[1:]} {name}" for name in NODES)]
         Path("/etc/hosts").write_text("\n".join(names) + "\n")
         Path("/sys/fs/cgroup/cgroup.subtree_control").write_text("+cpu +memory +pids")
-        for words in ("link set lo up", "link add switch up type bridge", "address add 10.0.0.100/24 dev switch"):
+        # Without an address of its own it takes a port's, and loses it with that node, which cuts off all others.
+        switch = "link add switch up address 02:00:00:00:00:64 type bridge"
+        for words in ("link set lo up", switch, "address add 10.0.0.100/24 dev switch"):
             ip(words)
         if has_daemons:
             said = output("/opt/slurmrecover/bin/python", "-m", "slurmrecover", "install")

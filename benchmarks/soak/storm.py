@@ -84,7 +84,7 @@ class Storm:
             if name in SEEN_BY_TASKS:
                 (node.root / f"run/{SEEN_BY_TASKS[name]}-gpu{gpu}").touch()
         if name in NEED_A_PERSON:
-            site.worn[node.name].add(gpu)
+            site.worn[node.name].update(range(GPUS) if name == "pcie-fatal" else [gpu])  # of their common switch
         if name in PASSING:
             site.later(PASSING_SECONDS, lambda: self._pass(node, gpu, PASSING[name]))
 
