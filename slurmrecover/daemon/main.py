@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
@@ -112,7 +112,7 @@ async def _serve_with(slurm: SlurmCommands, manager: ServiceManager, reloader: R
     watchers = [asyncio.create_task(each) for each in (*watching, executor.gate.watch_pause(executor.changed))]
     told = asyncio.create_task(_until_told_to_stop(reload))
     chores = [
-        asyncio.create_task(each)
+        asyncio.create_task(_logging_a_crash(each))
         for each in (jobs.catch_up_with_jobs(is_running("slurmstepd")), _restore_holders(host, executor), *tidying)
     ]
     structlog.get_logger().info("Watching", node=node, gpus=len(gpus), mode=executor.gate.mode.value)
@@ -128,6 +128,14 @@ async def _serve_with(slurm: SlurmCommands, manager: ServiceManager, reloader: R
     await event_loop.end([*watchers, *chores])
     for task in ended:
         task.result()
+
+
+async def _logging_a_crash(chore: Awaitable[None]) -> None:
+    """Nothing awaits it until the daemon stops."""
+    try:
+        await chore
+    except Exception:
+        structlog.get_logger().exception("A start-up task crashed")
 
 
 async def _await_driver(executor: Executor, sources: Sources) -> None:

@@ -17,7 +17,6 @@ from msgspec.structs import replace
 
 from slurmrecover.config import schema
 from slurmrecover.core.model.slurm import (
-    DOWN_BY_SLURM,
     PUT_OFF_MARK,
     TOP_PRIORITY,
     Allocation,
@@ -72,13 +71,9 @@ class SlurmCommands:
 
     async def _node_rows(self, fields: tuple[str, ...], nodes: str) -> list[dict[str, str]]:
         table = parsing.Table(fields)
-        for listed in (nodes, f"{nodes},{nodes}"):
-            options = ("--noheader", "--all", "--local", "--Node", f"--nodes={listed}", table.option)
-            rows = table.rows((await self._run("sinfo", *options, tolerate="Invalid node name")).output)
-            # 22.05 shows a node that has gone down under a job as mixed, until it is asked about more than one.
-            if not any(row["StateComplete"].startswith("mixed") and row["Reason"] in DOWN_BY_SLURM for row in rows):
-                break
-        return rows
+        options = ("--noheader", "--all", "--local", "--Node", f"--nodes={nodes}", table.option)
+        rows = table.rows((await self._run("sinfo", *options, tolerate="Invalid node name")).output)
+        return list(map(parsing.with_true_state, rows))
 
     async def node(self, name: str) -> NodeRecord:
         if not (rows := await self._node_rows(parsing.NODE_FIELDS, name)):

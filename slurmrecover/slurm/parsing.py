@@ -8,6 +8,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from slurmrecover.core.model.slurm import (
+    DOWN_BY_SLURM,
     Allocation,
     Demands,
     Dependent,
@@ -156,6 +157,12 @@ def output_paths(row: dict[str, str]) -> tuple[str, ...]:
 
 def is_out_of_service(state: str) -> bool:
     return not _OUT_OF_SERVICE.isdisjoint(re.findall(r"[A-Z_]+", state.upper()))
+
+
+def with_true_state(row: dict[str, str]) -> dict[str, str]:
+    """sinfo shows any node as mixed that still has some CPUs allocated, also one that is down."""
+    is_down = row["Reason"] in DOWN_BY_SLURM
+    return row | {"StateComplete": row["StateComplete"].replace("mixed", "down")} if is_down else row
 
 
 def node_group(row: dict[str, str]) -> NodeGroup:

@@ -237,3 +237,15 @@ def test_a_share_of_a_gpu_holds_that_gpu(gres, gpus):
 )
 def test_a_controller_that_goes_away_in_mid_call_has_not_refused(said, is_tried_again):
     assert isinstance(error_for("scontrol", said), SlurmUnavailableError) == is_tried_again
+
+
+@pytest.mark.parametrize(
+    ("reason", "state"),
+    [
+        ("Node unexpectedly rebooted", "down+completing"),
+        ("Not responding", "down+completing"),
+        ("none", "mixed+completing"),
+    ],
+)
+def test_a_node_that_is_down_with_cpus_allocated_is_not_taken_for_mixed(reason, state):
+    assert parsing.with_true_state({"StateComplete": "mixed+completing", "Reason": reason})["StateComplete"] == state
