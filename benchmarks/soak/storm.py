@@ -23,7 +23,7 @@ OF_PARTS = sorted({*FAULTS, *AILMENTS} - {"amdgpu-uncorrected", "ib-port-up", "m
 WEIGHTS = dict.fromkeys(OF_PARTS, 1) | dict.fromkeys(RESET_CURES, 3) | {"contained-ecc": 10, "uncontained-ecc": 6}
 WEIGHTS |= dict.fromkeys((*HOST_FAULTS, *OF_A_JOB), 4) | {MAINTENANCE: 4, "site-check": 2, "log-flood": 0.3}
 ON_STEADY = {name: WEIGHTS[name] for name in (*RESET_CURES, *OF_A_JOB, "contained-only", "corrected-ecc")}
-WITHOUT_US = dict.fromkeys(HOST_FAULTS, 1) | {"network-loss": 3, "nothing": 10}
+WITHOUT_US = dict.fromkeys(HOST_FAULTS, 1) | {"network-loss": 8, "nothing": 10}
 SEEN_BY_TASKS = {"uncontained-ecc": "poisoned", "gsp-timeout": "hung"}
 PASSING_SECONDS, SECONDS_AWAY = 15.0, (20, 60)
 
@@ -40,7 +40,7 @@ class Storm:
         [name] = chance.choices(list(weights), list(weights.values()))
         if site.is_without_controller or node.name in site.away or not node.has_gpus:
             return False
-        extra = chance.random() if self._has_daemons else 0.14
+        extra = chance.random() if self._has_daemons else chance.choice([0.14, 1, 1, 1, 1])
         if kills_controller := 0.13 <= extra < 0.16:
             site.wait_until_saved()
         if name in OF_A_JOB:
