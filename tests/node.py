@@ -7,6 +7,7 @@ from tables import breaches
 
 from slurmrecover.config.schema import Rules
 from slurmrecover.core.model.actions import (
+    FindLostRuns,
     LocalJob,
     Note,
     Outcome,
@@ -37,6 +38,7 @@ class Node:
         self.under_way, self.history = {}, []
         self.local_job = LocalJob(replace(RECORD, **record), Allocation(("n1",), frozenset({0})))
         self.restart()
+        self.history.remove(FindLostRuns())  # as at any first start
         self.feed(JobSeen(7, 1000, frozenset({0}), self.local_job.record.restarts, starting=True))
 
     def feed(self, event):
