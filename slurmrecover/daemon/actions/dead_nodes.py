@@ -130,9 +130,13 @@ async def _unreached_node(context: Context, job: JobRecord, nodes: Sequence[str]
 
 async def find_lost_runs(context: Context) -> Result:
     """Each question lists more than the one before, and a whole cluster may boot at once."""
-    await asyncio.sleep(_REGISTRATION_SECONDS)
     slurm, node = context.slurm, context.node
-    jobs = [] if (await slurm.node(node)).is_idle else await slurm.jobs_on(node)
+    if not (await slurm.node(node)).is_allocated:
+        return Result(Outcome.SKIPPED)
+    await asyncio.sleep(_REGISTRATION_SECONDS)
+    if any(not job.since for job in context.state().jobs.values()):  # older than the daemon, so there was no boot
+        return Result(Outcome.SKIPPED)
+    jobs = await slurm.jobs_on(node) if (await slurm.node(node)).is_allocated else []
     ours = [job for job in jobs if job.batch_host == node and (job.state, job.reason) == ("RUNNING", "None")]
     booted = (ours and await slurm.boot_time(node)) or 0.0
     lost = (RequeueLostRun(job.id, job.restarts, job.uid) for job in ours if (job.started_wall or booted) < booted)
